@@ -1,7 +1,6 @@
 """A table that this process owns. Any thread may call any method."""
 
 import dataclasses
-import threading
 import time
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..core.arrays import Floats, Words
+from ..core.forks import fork_safe_lock
 from ..core.memory import Allocator, allocate
 from .backend import OptimizerState, RowLives, check_rows, refuse_other_state
 from .bags import Bags
@@ -39,7 +39,7 @@ class EmbeddedTable:
     ) -> None:
         self.name, self.dim, self.optimizer = name, options.dim, optimizer
         self.cache_rows = options.cache_rows
-        self.lock = threading.RLock()
+        self.lock = fork_safe_lock()
         self.storage = Storage(options, optimizer.state_width(self.dim), memory)
         self.lifecycle, self.shard = Lifecycle(options, shard), shard
         # Writes that are no steps. Every shard gets each, so unequal counts show one under way.
