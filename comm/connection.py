@@ -56,7 +56,7 @@ class Connection:
         self._number = 0
         self._op = ""
         self._unanswered: list[Frame] | None = None
-        self._reply: Reply | None = None
+        self._reply: Reply | Fields | None = None  # bare fields are those of an error
         self._was_connected = False
         self._give_up_at = time.monotonic() + min(self.timeout, _CONNECT_SECONDS)
         events = zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED
@@ -105,7 +105,17 @@ class Connection:
         self._wait_for_reply(timeout, check)
         reply, self._reply = self._reply, None
         assert reply is not None
+        if isinstance(reply, dict):
+            raise wire.error_from(reply)
         return reply
+
+    def check_alive(self) -> None:
+        """Raises PeerLostError if the server is lost. Never blocks, and needs no open request.
+
+        The server's time to come back runs from the call that first finds it away, so poll.
+        """
+        self._check_usable()
+        self._take_news(0)
 
     @property
     def is_idle(self) -> bool:
@@ -168,17 +178,9 @@ class Connection:
         next_check = now + _CHECK_INTERVAL_SECONDS if check else math.inf
         while self._reply is None:
             wake_at = min(deadline, next_check, self._give_up_at)
-            ready = dict(self._dealer.poller.poll(poll_milliseconds(wake_at - time.monotonic())))
-            if self._dealer.monitor in ready:
-                self._follow_events()
-            # A reply that has come counts, whatever has happened to the server since.
-            while self._reply is None and (parts := self._dealer.receive()):
-                self._accept(parts)
-            if self._reply is not None:
+            if self._take_news(wake_at - time.monotonic()):
                 return
             now = time.monotonic()
-            if now >= self._give_up_at:
-                self._give_up_unless_reconnected()
             if now >= deadline:
                 raise WaitTimeoutError(
                     f"{self._server} did not answer {self._op!r} within {timeout:g} s; "
@@ -188,6 +190,19 @@ class Connection:
                 check()
                 next_check = time.monotonic() + _CHECK_INTERVAL_SECONDS
 
+    def _take_news(self, seconds: float) -> bool:
+        """Waits this long for anything to happen, and says whether the awaited reply came."""
+        ready = dict(self._dealer.poller.poll(poll_milliseconds(seconds)))
+        if self._dealer.monitor in ready:
+            self._follow_events()
+        # A reply that has come counts, whatever has happened to the server since.
+        while parts := self._dealer.receive():
+            if self._accept(parts):
+                return True
+        if time.monotonic() >= self._give_up_at:
+            self._give_up_unless_reconnected()
+        return False
+
     def _follow_events(self) -> None:
         for event in self._dealer.take_events():
             if event == zmq.EVENT_DISCONNECTED:
@@ -196,9 +211,10 @@ class Connection:
             if self._was_connected and self._unanswered:
                 # The request or its reply may have gone down with the old connection.
                 self._dealer.send(self._unanswered)
-            elif self._was_connected and self._reply is None:
-                # Finds out whether this is still the same server.
-                self.send(wire.PING)
+            elif self._was_connected:
+                # Under number 0, which only a server that does not know this client answers.
+                header = wire.encode_header(Header(wire.PING, 0, self.instance, [], {}))
+                self._dealer.send([header, wire.sign(self._key, header)])
             self._was_connected, self._give_up_at = True, math.inf
 
     def _give_up_unless_reconnected(self) -> None:
@@ -210,9 +226,9 @@ class Connection:
             self._fail("died or cannot be reached; restart it and the job")
         self._fail("does not answer; check the address and that the server runs")
 
-    def _accept(self, parts: list[memoryview]) -> None:
+    def _accept(self, parts: list[memoryview]) -> bool:
         if parts == [wire.FILLER]:
-            return
+            return False
         header = wire.decode_header(parts[0])
         self.instance = self.instance or header.instance
         if header.instance != self.instance:
@@ -221,10 +237,12 @@ class Connection:
             self._fail("gave this process up while it was stopped or cut off; connect again")
         # A request that the server could not even read is refused under number 0.
         if self._unanswered and header.op == wire.ERROR and header.number in (self._number, 0):
-            self._unanswered = None
-            raise wire.error_from(header.fields)
-        if self._unanswered and header.op == wire.REPLY and header.number == self._number:
+            self._reply, self._unanswered = header.fields, None
+        elif self._unanswered and header.op == wire.REPLY and header.number == self._number:
             self._reply, self._unanswered = (header.fields, wire.payload_of(header, parts)), None
+        else:
+            return False
+        return True
 
     def _fail(self, cause: str) -> NoReturn:
         self.failure = f"{self._server} {cause}"

@@ -3,7 +3,7 @@ import queue
 
 import numpy as np
 import pytest
-from servers import TOKEN, Relay, running
+from servers import TOKEN, Relay, eventually, running
 
 from sparseloom.comm.connection import Connection
 from sparseloom.comm.hosts import parse_address
@@ -110,3 +110,22 @@ def test_a_restarted_server_is_noticed():
         for _ in range(2):
             with pytest.raises(PeerLostError, match=f"{service.address} was restarted"):
                 connection.request("echo")
+
+
+@pytest.mark.parametrize("comes_back", [False, True])
+def test_a_lost_server_is_noticed_without_a_request(comes_back):
+    with contextlib.ExitStack() as stack:
+        with running(echo_service()) as service:
+            connection = stack.enter_context(Connection(service.address, TOKEN, "echo", 10))
+            connection.check_alive()
+        if comes_back:
+            stack.enter_context(running(echo_service(parse_address(service.address)[1])))
+        with pytest.raises(PeerLostError, match="was restarted" if comes_back else "died"):
+            eventually(connection.check_alive, 30)
+
+
+def test_checking_on_the_server_keeps_the_answer_to_an_open_request(connection):
+    connection.send("no such op")
+    eventually(lambda: connection.check_alive() or connection.is_idle)
+    with pytest.raises(InvalidArgumentError, match="no such op"):
+        connection.receive()
