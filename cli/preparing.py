@@ -27,7 +27,7 @@ from .name_lists import names_in
 from .reading.names import CRITEO_NUMERIC
 from .reading.opening import AnyFile, align_columns, open_files
 from .reading.options import ReadOptions
-from .reading.text_table import matches
+from .reading.text_table import matches, select
 from .survey import BadRows, Survey
 
 Notify = Callable[[str], None]
@@ -157,7 +157,7 @@ def _roles(
             return ColumnRole(name, (), "as asked")
         if name in unusable:
             return ColumnRole(name, (), f"holds {unusable[name][:60]}")
-        text = sample.text(name).filter(kinds < labelled)
+        text = select(sample.text(name), kinds < labelled)
         column = Evidence(name, text, labels, sample.rows_seen, sample.distinct_share(name))
         if name in flags:
             return forced_role(column, flags[name])
@@ -176,7 +176,7 @@ def _note_doubtful_columns(roles: Sequence[ColumnRole], sample: RowSample, notif
             notify(f"{name} is {UNIQUE}, so it is left out; --categorical {name} would keep it")
         elif role.features == (CategoricalFeature(name),):
             text = sample.text(name).unique()
-            rounded = text.filter(matches(text, SCIENTIFIC) & matches(text, r"\.\d+[eE]\+[1-9]\d"))
+            rounded = select(text, matches(text, SCIENTIFIC) & matches(text, r"\.\d+[eE]\+[1-9]\d"))
             if len(rounded):
                 notify(
                     f"{name} holds ids such as {rounded[0].as_py()}, which have probably lost "

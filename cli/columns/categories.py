@@ -8,7 +8,14 @@ import pyarrow.compute as pc
 
 from ... import hash_ids
 from ...core.arrays import Words
-from ..reading.text_table import LIST_SEPARATOR, bytes_and_offsets, matches, rewrite
+from ..reading.text_table import (
+    LIST_SEPARATOR,
+    bytes_and_offsets,
+    matches,
+    normalize,
+    rewrite,
+    select,
+)
 from .kernels.values import mark_doubtful
 
 BRACKETED_LIST = r"(?s)^\[.*\]$"
@@ -42,7 +49,7 @@ def category_ids(text: pa.Array) -> Words:
     doubtful = np.zeros(len(text), np.bool_)
     mark_doubtful(*bytes_and_offsets(text), doubtful)
     if doubtful.any():
-        encoded = text.filter(doubtful).dictionary_encode()
+        encoded = select(text, doubtful).dictionary_encode()
         spellings = encoded.dictionary
         spellings = rewrite(spellings, matches(spellings, _ANY_RESPELLING), _respell)
         ids[doubtful] = hash_ids(spellings).numpy()[encoded.indices.to_numpy()]
@@ -60,7 +67,7 @@ def list_ids(text: pa.Array) -> pa.LargeListArray:
 
 
 def _respell(text: pa.Array) -> pa.Array:
-    text = rewrite(pc.utf8_normalize(text, "NFC"), matches(text, SCIENTIFIC), _written_out)
+    text = rewrite(normalize(text, "NFC"), matches(text, SCIENTIFIC), _written_out)
     for pattern, replacement in _RESPELLINGS:
         text = pc.replace_substring_regex(text, pattern, replacement)
     return rewrite(text, matches(text, _GROUPED), lambda some: pc.replace_substring(some, ",", ""))

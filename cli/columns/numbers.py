@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ..reading.decimal_marks import SETTLES_COMMA, swap
 from ..reading.spellings import AMOUNT, GROUPING, amount_pattern, is_missing
-from ..reading.text_table import Mask, bytes_and_offsets, matches, rewrite
+from ..reading.text_table import Mask, bytes_and_offsets, matches, normalize, rewrite, select
 from .kernels.values import parse_integers
 
 Values = NDArray[np.float64]
@@ -49,13 +49,13 @@ def parse_numbers(text: pa.Array) -> Numbers:
 
 def _parse_spellings(spellings: pa.Array) -> Values:
     # NFKC turns full-width digits into ASCII ones.
-    spellings = pc.utf8_normalize(spellings, "NFKC")
+    spellings = normalize(spellings, "NFKC")
     values, is_plain = np.full(len(spellings), np.nan), matches(spellings, _PLAIN)
-    values[is_plain] = spellings.filter(is_plain).cast(pa.float64()).to_numpy()
-    others = spellings.filter(~is_plain)
+    values[is_plain] = select(spellings, is_plain).cast(pa.float64()).to_numpy()
+    others = select(spellings, ~is_plain)
     others = rewrite(others, matches(others, AMOUNT) & matches(others, SETTLES_COMMA), swap)
     is_amount = matches(others, _FORMATTED)
-    amounts = others.filter(is_amount)
+    amounts = select(others, is_amount)
     digits = pc.replace_substring_regex(amounts, rf"^[^\d.]+|[^\d.]+$|[,{GROUPING}]", "")
     sizes = pc.if_else(
         matches(amounts, "%"), _hundredths(digits), digits.cast(pa.float64())

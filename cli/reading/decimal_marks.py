@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from .spellings import AMOUNT, is_missing
-from .text_table import TextTable, matches, rewrite
+from .text_table import TextTable, matches, rewrite, select
 
 _MOSTLY = 0.8
 
@@ -89,6 +89,6 @@ def _swap_marks(text: pa.Array) -> pa.Array:
 def _amounts(text: pa.Array) -> pa.Array | None:
     """The distinct amounts of a column that holds little else."""
     spellings = text.unique()
-    spellings = spellings.filter(~is_missing(spellings))
-    amounts = spellings.filter(matches(spellings, AMOUNT))
+    spellings = select(spellings, ~is_missing(spellings))
+    amounts = select(spellings, matches(spellings, AMOUNT))
     return amounts if len(amounts) >= _MOSTLY * len(spellings) else None

@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from uuid import UUID
 
 import numpy as np
 import pyarrow as pa
@@ -45,6 +46,7 @@ class ParquetFile(File):
                 self.path, buffer_size=1 << 16, pre_buffer=False, page_checksum_verification=True
             )
             checksum, own_names = _footer_checksum(self.path), _own_columns(file.schema_arrow).names
+            uuids = _uuid_columns(file)
         batches: Iterator[pa.RecordBatch] = iter(())
         opened: tuple[int, list[str]] | None = None
         position = 0
@@ -67,7 +69,9 @@ class ParquetFile(File):
                 while position <= span.start:
                     batch = next(batches)
                     position += len(batch)
-                columns = {name: as_text(batch.column(own)) for own, name in names.items()}
+                columns = {
+                    name: as_text(batch.column(own), own in uuids) for own, name in names.items()
+                }
             absent = pa.repeat(pa.scalar("", _TEXT), span.size)
             columns = {name: columns.get(name, absent) for name in self.columns if name in wanted}
             return TextTable(columns, span.line + np.arange(span.size), f"{self.name}, row")
@@ -88,19 +92,24 @@ def open_parquet(name: str, path: Path) -> ParquetFile:
     )
 
 
-def as_text(values: pa.Array) -> pa.Array:
+def as_text(values: pa.Array, are_uuids: bool = False) -> pa.Array:
     kind = values.type
     if pa.types.is_dictionary(kind):
-        return as_text(values.dictionary_decode())
+        return as_text(values.dictionary_decode(), are_uuids)
     if _is_list(kind):
         sizes = pc.list_value_length(values).fill_null(0).to_numpy()
         offsets = np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
-        lists = pa.LargeListArray.from_arrays(offsets, as_text(values.flatten()))
+        lists = pa.LargeListArray.from_arrays(offsets, as_text(values.flatten(), are_uuids))
         return pc.binary_join(lists, pa.scalar(LIST_SEPARATOR, _TEXT))
     if pa.types.is_floating(kind):
         text = _floats_as_text(values.cast(pa.float32()) if kind == pa.float16() else values)
     elif pa.types.is_integer(kind):
         text = values.cast(_TEXT)
+    elif pa.types.is_decimal(kind):
+        # Older versions of pyarrow write 1E-10 as 1.E-10.
+        text = pc.replace_substring(values.cast(_TEXT), ".E", "E")
+    elif are_uuids and kind == pa.binary(16):
+        text = pa.array([each and str(UUID(bytes=each)) for each in values.to_pylist()], _TEXT)
     else:
         text = pc.utf8_trim_whitespace(_cast_to_text(values))
     return text.fill_null("")
@@ -109,6 +118,24 @@ def as_text(values: pa.Array) -> pa.Array:
 def _own_columns(schema: pa.Schema) -> pa.Schema:
     """Less the row numbers that pandas adds to a frame that was filtered or shuffled."""
     return pa.schema(field for field in schema if not field.name.startswith("__index_level_"))
+
+
+def _uuid_columns(file: pq.ParquetFile) -> set[str]:
+    """Older versions of pyarrow read these as plain bytes, which would give other ids."""
+    paths = [column.path for column in file.schema if column.logical_type.type == "UUID"]
+
+    def holds_uuids(field: pa.Field) -> bool:
+        if _is_list(field.type):
+            inside = any(path.startswith(f"{field.name}.") for path in paths)
+            return inside or _is_marked_as_uuid(field.type.value_field)
+        return field.name in paths or _is_marked_as_uuid(field)
+
+    return {field.name for field in file.schema_arrow if holds_uuids(field)}
+
+
+def _is_marked_as_uuid(field: pa.Field) -> bool:
+    """Some writers leave out Parquet's own type, and give only Arrow's."""
+    return bool((field.metadata or {}).get(b"ARROW:extension:name") == b"arrow.uuid")
 
 
 def _floats_as_text(values: pa.Array) -> pa.Array:

@@ -1,8 +1,9 @@
 """A block of rows as columns of text. Nothing is converted, so no id passes through a float."""
 
+import unicodedata
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -87,9 +88,23 @@ def matches(text: pa.Array, pattern: str) -> Mask:
     return as_mask(pc.match_substring_regex(text, pattern))
 
 
+def select(text: pa.Array, where: Mask) -> pa.Array:
+    # In pyarrow 16, `text.filter` refuses a NumPy mask.
+    return pc.filter(text, where)
+
+
 def rewrite(text: pa.Array, where: Mask, change: Callable[[pa.Array], pa.Array]) -> pa.Array:
     """Apply `change` to the marked values alone."""
-    return pc.replace_with_mask(text, where, change(text.filter(where))) if where.any() else text
+    return pc.replace_with_mask(text, where, change(select(text, where))) if where.any() else text
+
+
+def normalize(text: pa.Array, form: Literal["NFC", "NFKC"]) -> pa.Array:
+    """Not `pc.utf8_normalize`, which up to pyarrow 25 splits accents off instead of composing."""
+
+    def compose(some: pa.Array) -> pa.Array:
+        return pa.array([unicodedata.normalize(form, each) for each in some.to_pylist()], text.type)
+
+    return rewrite(text, ~as_mask(pc.string_is_ascii(text)), compose)
 
 
 def listing(items: Iterable[str], limit: int = 60) -> str:

@@ -7,7 +7,9 @@ import random
 import uuid
 from datetime import UTC, date, datetime, time, timedelta, timezone
 from decimal import Decimal
+from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -20,6 +22,7 @@ from sparseloom.cli.reading import parquet
 from sparseloom.cli.reading.text_table import refuse
 
 MOMENT = datetime(2024, 1, 31, 9, 30)
+UUID = uuid.UUID(int=2**127 + 5)
 
 
 def as_parquet(columns, **options):
@@ -45,8 +48,8 @@ def ids_in(folder, content, to_ids):
         (pa.uint64(), [2**64 - 1, 2**64 - 2]),
         (pa.float64(), [7.0, 0.1, 1e15, 1e16, 2.0**53, 1e22, float("inf")]),
         (pa.float32(), [7.0, 0.1]),
-        (pa.float16(), [7.0, 0.5]),
-        (pa.decimal128(38, 10), [Decimal(7), Decimal(0), Decimal(10**25 + 1)]),
+        (pa.float16(), list(np.float16([7.0, 0.5]))),
+        (pa.decimal128(38, 10), [Decimal(7), Decimal(0), Decimal("1E-10"), Decimal(10**25 + 1)]),
         (pa.bool_(), [True, False]),
         (pa.string(), ["007", " Zürich ", "NA"]),
         (pa.large_string(), ["a", "b"]),
@@ -58,16 +61,34 @@ def ids_in(folder, content, to_ids):
         (pa.timestamp("ns"), [MOMENT, MOMENT.replace(microsecond=5000), MOMENT.replace(hour=0)]),
         (pa.timestamp("ms", "UTC"), [MOMENT.replace(tzinfo=UTC)]),
         (pa.timestamp("us", "+01:00"), [MOMENT.replace(tzinfo=timezone(timedelta(hours=1)))]),
-        (pa.uuid(), [uuid.UUID(int=2**127 + 5)]),
         (pa.null(), []),
     ],
     ids=lambda each: str(each) if isinstance(each, pa.DataType) else "",
 )
 def test_every_type_gives_the_ids_of_its_csv(tmp_path, kind, values):
     values, other = [*values, None], [0] * (len(values) + 1)
-    ids = ids_in(tmp_path, as_parquet({"x": pa.array(values, kind), "y": other}), category_ids)
+    try:
+        content = as_parquet({"x": pa.array(values, kind), "y": other})
+    except pa.ArrowNotImplementedError:
+        pytest.skip(f"pyarrow {pa.__version__} cannot write {kind}")
+    ids = ids_in(tmp_path, content, category_ids)
     assert ids == ids_in(tmp_path, as_csv({"x": values, "y": other}), category_ids)
     assert len(set(ids)) == len(values)
+
+
+def uuids_in_arrows_type():
+    mark = {"ARROW:extension:name": "arrow.uuid", "ARROW:extension:metadata": ""}
+    field = pa.field("x", pa.binary(16), metadata=mark)
+    schema = pa.schema([field, ("list", pa.list_(field))])
+    return as_parquet(pa.table([[UUID.bytes, None], [[UUID.bytes] * 2, []]], schema=schema))
+
+
+# The file holds the same in Parquet's own type, which older versions of pyarrow cannot write.
+@pytest.mark.parametrize(
+    "content", [uuids_in_arrows_type, Path(__file__).with_name("uuids.parquet").read_bytes]
+)
+def test_uuids_are_spelled_as_in_csv(tmp_path, content):
+    assert read(tmp_path, content()) == {"x": [str(UUID), ""], "list": [f"{UUID}|{UUID}", ""]}
 
 
 def test_integers_that_became_floats_keep_their_ids(tmp_path):
