@@ -12,14 +12,13 @@ from . import shared_memory
 from .group_client import GroupClient
 from .kernels.counters import SUPPORTED
 from .shm_transport import SharedMemoryTransport, memory_size
+from .torch_backends import new_backend
 from .torch_store import GroupStore
 from .torch_transport import BackendError, TorchTransport
 from .transport import Transport
 from .waiting import Ledger, Waiting
 
 BACKENDS = ("auto", "shm", "gloo", "nccl")
-# Our own watch ends a wait first, and with a better message.
-_BACKEND_TIMEOUT = timedelta(days=7)
 
 
 @dataclass
@@ -102,13 +101,10 @@ class GroupLinks:
     def _connect(self, kind: str) -> Transport:
         self._meet(kind)
         store = PrefixStore(f"sparseloom/{kind}/{self._key}", self._member.store)
-        make = getattr(dist, "ProcessGroupGloo" if kind == "gloo" else "ProcessGroupNCCL")
+        # Nothing can interrupt connecting, so it has a timeout of its own.
+        timeout = timedelta(seconds=self.waiting.timeout)
         try:
-            # The constructor's timeout bounds connecting, which nothing can interrupt.
-            backend = make(
-                store, self._place, len(self._ranks), timedelta(seconds=self.waiting.timeout)
-            )
+            backend = new_backend(kind, store, self._place, len(self._ranks), timeout)
         except RuntimeError as error:
             raise BackendError(str(error).splitlines()[0]) from error
-        backend._set_default_timeout(_BACKEND_TIMEOUT)
         return TorchTransport(backend, self.waiting)
