@@ -1,9 +1,11 @@
 """Ctrl-C, a lack of memory, and others who use the folder or the store meanwhile."""
 
+import fcntl
 import itertools
 import os
 import signal
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -144,15 +146,24 @@ def test_two_savers_and_a_loader_share_a_folder(tmp_path):
     assert len({*first, *savers[0].result(), *savers[1].result()}) == 24
 
 
-def test_nothing_is_pruned_while_a_version_is_being_read(store, tmp_path):
+def test_nothing_is_pruned_while_a_version_is_being_read(store, tmp_path, monkeypatch):
+    flock, is_locked_out = fcntl.flock, threading.Event()
+
+    def watched_flock(*arguments):
+        try:
+            flock(*arguments)
+        except BlockingIOError:
+            is_locked_out.set()
+            raise
+
+    monkeypatch.setattr(fcntl, "flock", watched_flock)
     table = store.create_table("t", 2)
     churn(table, 0)
     first = save(tmp_path, table)
     with ThreadPoolExecutor(1) as pool:
         with opened(first) as checkpoint:
             saving = pool.submit(save, tmp_path, table, keep=1)
-            with pytest.raises(TimeoutError):
-                saving.result(0.3)
+            assert is_locked_out.wait(60) and not saving.done()
             checkpoint.verify()
         assert [saving.result()] == versions_in(tmp_path)
     assert sorted(os.listdir(tmp_path)) == [".lock", "checkpoint-000002"]

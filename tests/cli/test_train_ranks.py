@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from namespaces import linked_hosts
-from ranks import TOKEN, environment
+from ranks import TOKEN, environment, holding_ranks
 
 import sparseloom
 from sparseloom.cli.main import main
@@ -163,7 +163,7 @@ def test_a_terminal_shows_the_bar_and_then_names_a_killed_rank(clicks_file, tmp_
     screen, terminal = pty.openpty()
     launcher = subprocess.Popen(
         [*SPARSELOOM, "train", clicks_file, *flags],
-        env=environment(TERM="xterm"),
+        env=holding_ranks(TERM="xterm"),
         stdout=subprocess.DEVNULL,
         stderr=terminal,
     )
@@ -176,7 +176,7 @@ def test_a_terminal_shows_the_bar_and_then_names_a_killed_rank(clicks_file, tmp_
         with contextlib.suppress(OSError):  # how a terminal's output ends
             while more := os.read(screen, 65_536):
                 shown += more
-        assert launcher.wait(30) == 1
+        assert launcher.wait(60) == 1
     finally:
         launcher.kill()
         launcher.wait()

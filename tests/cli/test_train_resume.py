@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from ranks import environment
+from ranks import environment, holding_ranks
 
 import sparseloom
 from sparseloom.cli import checkpoints, run_folder
@@ -268,7 +268,7 @@ def test_ctrl_c_saves_on_ranks_and_one_process_can_go_on(run, clicks_file, tmp_p
     command += ["--epochs=3", "--out", tmp_path]
     with subprocess.Popen(
         [sys.executable, "-m", "sparseloom", *command, "--ranks=2"],
-        env=environment(),
+        env=holding_ranks(),
         stdout=subprocess.DEVNULL,
         stderr=subprocess.PIPE,
         text=True,

@@ -1,6 +1,8 @@
 """Ranks that are alive, but make different calls or come late."""
 
 import ctypes
+import itertools
+import math
 import os
 import signal
 import threading
@@ -9,10 +11,12 @@ from unittest import mock
 
 import pytest
 import torch
-from ranks import BACKENDS, Ranks, on_every_rank
+from ranks import BACKENDS, Ranks, on_every_rank, telling_when_it_waits
+from servers import eventually
 
 import sparseloom as sl
-from sparseloom.comm import communicator
+from sparseloom.comm import communicator, waiting
+from sparseloom.comm import job as jobs
 
 X = torch.ones(6)
 # What most ranks call, what the last one calls, and how the error shows each.
@@ -132,6 +136,7 @@ def test_two_sends_or_two_receives_are_a_mismatch():
 
 @on_every_rank
 def test_a_ring_of_sends_is_found_out():
+    assert_usable()
     started = time.monotonic()
     with pytest.raises(sl.CollectiveMismatchError) as caught:
         sl.remote_send(X, (sl.get_rank() + 1) % 3)
@@ -142,8 +147,8 @@ def test_a_ring_of_sends_is_found_out():
 
 @on_every_rank
 def test_ranks_waiting_in_different_groups_are_found_out():
-    group, started = sl.new_group(range(3)), time.monotonic()
-    assert_usable(group)
+    assert_usable(group := sl.new_group(range(3)))
+    started = time.monotonic()
     with pytest.raises(sl.CollectiveMismatchError) as caught:
         sl.all_gather(X, group) if sl.get_rank() == 2 else sl.all_reduce_sum(X)
     assert time.monotonic() - started < 10
@@ -161,31 +166,83 @@ def form_a_group(connected):
     assert_usable()
 
 
-def time_out():
+def group_client():
+    return jobs.current_job().member.client
+
+
+def time_out_together():
+    """The clock stands at half of the timeout until both ranks have told the server they wait."""
+    client, clock = group_client(), mock.Mock(wraps=time)
+    clock.monotonic.side_effect = itertools.chain([0], itertools.repeat(30))
+    report_wait = client.report_wait
+
+    def report_and_let_time_pass(*report):
+        stall = report_wait(*report)
+        if clock.monotonic() == 30:
+            client.barrier("reported", [0, 2])
+            clock.monotonic.side_effect = itertools.repeat(61)
+        return stall
+
+    with (
+        mock.patch.multiple(waiting, time=clock, _REPORT_SECONDS=math.inf),
+        mock.patch.object(client, "report_wait", report_and_let_time_pass),
+    ):
+        return enter_the_barrier()
+
+
+def enter_the_barrier():
     with pytest.raises(sl.WaitTimeoutError) as caught:
-        sl.group_barrier(kept["group"], timeout=1)
+        sl.group_barrier(kept["group"], timeout=60)
     return str(caught.value)
+
+
+def come_late():
+    eventually(lambda: group_client().abandoned, 60)
+    return enter_the_barrier()
 
 
 @pytest.mark.parametrize("connected", [True, False])
 def test_a_timeout_names_the_late_rank(ranks, connected):
     ranks.run(form_a_group, connected)
-    for message in ranks.run(time_out, on=[0, 2]) + ranks.run(time_out, on=[1]):
-        assert "waited 1 s for rank 1, which is alive" in message
+    for message in ranks.run(time_out_together, on=[0, 2]) + ranks.run(come_late, on=[1]):
+        assert "waited 60 s for rank 1, which is alive" in message
     ranks.run(assert_usable)
 
 
-@on_every_rank
-def test_an_interrupted_rank_releases_the_others():
-    if sl.get_rank() == 0:
-        before = signal.signal(signal.SIGINT, signal.default_int_handler)
-        threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT)).start()
-        with pytest.raises(KeyboardInterrupt):
-            sl.all_reduce_sum(X)
-        signal.signal(signal.SIGINT, before)
-    elif sl.get_rank() == 1:
-        with pytest.raises(sl.PeerLostError, match="rank 0 broke off.*KeyboardInterrupt"):
-            sl.all_reduce_sum(X)
+def hold_back_the_servers_news():
+    client, kept["may_hear"] = group_client(), threading.Event()
+    note = client._note
+    client._note = lambda event: kept["may_hear"].wait() and note(event)
+
+
+def come_late_before_the_news():
+    try:
+        sl.group_barrier(kept["group"])  # which all have entered by now
+    finally:
+        kept["may_hear"].set()
+    return enter_the_barrier()
+
+
+def test_a_late_rank_that_has_not_heard_of_the_timeout_fails_in_its_next_call(ranks):
+    ranks.run(form_a_group, True)
+    ranks.run(hold_back_the_servers_news, on=[1])
+    ranks.run(time_out_together, on=[0, 2])
+    (message,) = ranks.run(come_late_before_the_news, on=[1])
+    assert "waited 60 s for rank 1, which is alive" in message
+
+
+def reduce_until(error, match=None):
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    with telling_when_it_waits(), pytest.raises(error, match=match):
+        sl.all_reduce_sum(X)
+
+
+def test_an_interrupted_rank_releases_the_others(ranks):
+    cause = "rank 0 broke off.*KeyboardInterrupt"
+    ranks.start_waiting(reduce_until, sl.PeerLostError, cause, on=[1])
+    ranks.start_waiting(reduce_until, KeyboardInterrupt, on=[0])
+    ranks.processes[0].send_signal(signal.SIGINT)
+    ranks.results([0, 1])
 
 
 def reduce_without_memory():
@@ -201,24 +258,32 @@ def reduce_without_memory():
 
 
 def test_a_rank_with_no_memory_for_the_result_releases_the_other(processes):
-    processes.rejoin(timeout=10)
+    processes.rejoin()
     processes.run(reduce_without_memory, on=[0, 1])
 
 
-def compute_slowly(seconds):
-    started = time.monotonic()
-    if sl.get_rank() == 1:
-        ctypes.PyDLL(None).sleep(seconds)  # keeps the GIL
+def reduce_through_torch():
+    torch.distributed.all_reduce(total := torch.ones(1))
+    return total.item()
+
+
+def wait_for_the_slow_rank():
+    with telling_when_it_waits():
+        assert_usable()
+
+
+def compute_slowly():
+    """Keeps the GIL for longer than the server takes to give up on a silent rank."""
+    assert ctypes.PyDLL(None).sleep(8) == 0
     assert_usable()
-    total = torch.ones(1)
-    torch.distributed.all_reduce(total)
-    return total.item(), time.monotonic() - started
 
 
 def test_a_rank_that_holds_the_gil_is_not_declared_dead(processes):
     processes.rejoin()
-    for total, waited in processes.run(compute_slowly, 8):
-        assert total == 3 and waited > 7
+    processes.start_waiting(wait_for_the_slow_rank, on=[0, 2])
+    processes.start(compute_slowly, on=[1])
+    processes.results()
+    assert processes.run(reduce_through_torch) == [3, 3, 3]
 
 
 def join_with(backends):

@@ -1,24 +1,25 @@
 """Ranks and servers that die, fail or finish, with no launcher to end the survivors."""
 
 import atexit
+import contextlib
 import ctypes
 import gc
 import os
 import signal
 import sys
-import threading
 import time
+from pathlib import Path
 
 import pytest
 import torch
 from namespaces import linked_hosts
-from ranks import BACKENDS, Ranks, Uncaught
+from ranks import BACKENDS, Ranks, Uncaught, telling_when_it_waits
+from servers import eventually, in_background
 
 import sparseloom as sl
 from sparseloom.comm.server_process import start_server
 
 PROMPT_SECONDS = 10
-FAULT_STEP = 3
 
 
 @pytest.fixture(params=BACKENDS)
@@ -41,21 +42,24 @@ def reduce_steps(steps):
 
 
 def reduce_until_lost():
-    """The step that failed, and why. The next call must fail at once."""
-    for step in range(FAULT_STEP + 1):
-        try:
-            sl.all_reduce_sum(torch.full((100_000,), step))
-        except sl.PeerLostError as error:
-            with pytest.raises(sl.PeerLostError):
-                sl.group_barrier()
-            return step, str(error)
+    """When and why the step failed. The next call must fail too."""
+    with pytest.raises(sl.PeerLostError) as caught:
+        sl.all_reduce_sum(torch.ones(100_000))
+    failed_at = time.monotonic()  # which counts alike in all processes
+    with pytest.raises(sl.PeerLostError):
+        sl.group_barrier()
+    return failed_at, str(caught.value)
+
+
+def wait_until_lost():
+    with telling_when_it_waits():
+        return reduce_until_lost()
 
 
 def assert_told(ranks, survivors, cause, since):
-    outcomes = ranks.results(survivors)
-    assert time.monotonic() - since < PROMPT_SECONDS
-    for step, message in outcomes:
-        assert step == FAULT_STEP and cause in message
+    for failed_at, message in ranks.results(survivors):
+        assert cause in message
+        assert 0 < failed_at - since < PROMPT_SECONDS
 
 
 def assert_exit_cleanly(ranks, survivors):
@@ -63,17 +67,16 @@ def assert_exit_cleanly(ranks, survivors):
     assert [ranks.output(rank) for rank in survivors] == [""] * len(survivors)
 
 
-def leave_waiting(ranks, survivors, victim):
+def leave_waiting(ranks, survivors):
     """All take the first steps together; then the survivors wait in the next."""
-    ranks.start(reduce_until_lost, on=survivors)
-    ranks.run(reduce_steps, FAULT_STEP, on=[victim])
-    time.sleep(0.3)
+    ranks.run(reduce_steps, 3)
+    ranks.start_waiting(wait_until_lost, on=survivors)
     return time.monotonic()
 
 
 def test_a_killed_rank_is_named(backend):
     with Ranks(3, backend) as ranks:
-        since = leave_waiting(ranks, [1, 2], 0)
+        since = leave_waiting(ranks, [1, 2])
         ranks.start(die, on=[0])
         assert_told(ranks, [1, 2], "rank 0 died", since)
         assert_exit_cleanly(ranks, [1, 2])
@@ -82,7 +85,7 @@ def test_a_killed_rank_is_named(backend):
 
 def test_an_uncaught_exception_reaches_the_others(backend):
     with Ranks(2, backend) as ranks:
-        since = leave_waiting(ranks, [0], 1)
+        since = leave_waiting(ranks, [0])
         ranks.start(fail, on=[1])
         assert_told(ranks, [0], "rank 1 failed: ranks.Uncaught: out of ideas", since)
         assert_exit_cleanly(ranks, [0])
@@ -91,11 +94,11 @@ def test_an_uncaught_exception_reaches_the_others(backend):
 
 def test_a_killed_server_is_named(backend):
     with Ranks(2, backend) as ranks:
-        since = leave_waiting(ranks, [0], 1)
+        since = leave_waiting(ranks, [0])
         os.kill(ranks.server.pid, signal.SIGKILL)
         assert_told(ranks, [0], ranks.server.address, since)
-        ((step, message),) = ranks.run(reduce_until_lost, on=[1])
-        assert step == 0 and ranks.server.address in message
+        ((_, message),) = ranks.run(reduce_until_lost, on=[1])
+        assert ranks.server.address in message
         assert_exit_cleanly(ranks, [0, 1])
 
 
@@ -115,7 +118,7 @@ def carry_on_without_rank_1():
 
 def test_a_rank_that_returns_early_fails_only_what_needs_it(backend):
     with Ranks(3, backend) as ranks:
-        since = leave_waiting(ranks, [0, 2], 1)
+        since = leave_waiting(ranks, [0, 2])
         assert ranks.finish([1]) == [0]
         assert_told(ranks, [0, 2], "rank 1 finished", since)
         ranks.run(carry_on_without_rank_1, on=[0, 2])
@@ -132,7 +135,7 @@ def test_each_side_of_a_cut_cable_is_told():
         with Ranks(2, None, prefixes=[near.prefix, far.prefix], group=address) as ranks:
             ranks.run(serve_group, near.ip, 29600, on=[0])
             ranks.rejoin()
-            since = leave_waiting(ranks, [0], 1)
+            since = leave_waiting(ranks, [0])
             far.configure("link set wire down")
             ranks.start(reduce_until_lost, on=[1])
             assert_told(ranks, [0], "rank 1 died, froze or was cut off", since)
@@ -140,21 +143,33 @@ def test_each_side_of_a_cut_cable_is_told():
             assert ranks.finish() == [0, 0]
 
 
-def abandon_a_call_and_hold_the_gil_at_exit():
-    if sl.get_rank() == 0:
-        with pytest.raises(sl.WaitTimeoutError):
-            sl.group_barrier(timeout=0.3)
-        sl.shutdown()
-        gc.collect()
-        # No Python runs after this, so gloo's thread still waits for the GIL when Python ends.
-        atexit._clear()
-        atexit.register(ctypes.PyDLL(None).sleep, 3)
-        sys.setswitchinterval(0.5)
+def abandon_a_call_and_hold_the_gil_at_exit(peer, fifo):
+    with pytest.raises(sl.WaitTimeoutError):
+        sl.group_barrier(timeout=0.1)
+    sl.shutdown()
+    gc.collect()
+    # No Python runs after these, so gloo's thread still waits for the GIL when Python ends.
+    libc = ctypes.PyDLL(None)
+    atexit._clear()
+    atexit.register(libc.read, os.open(fifo, os.O_RDWR), ctypes.create_string_buffer(1), 1)
+    atexit.register(libc.kill, peer, int(signal.SIGKILL))  # last in, first out
+    sys.setswitchinterval(60)
+
+
+def all_threads_sleep(process):
+    stats = Path(f"/proc/{process.pid}/task").glob("*/stat")
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # a thread has just ended
+        return all(stat.read_text().rpartition(")")[2].split()[0] == "S" for stat in stats)
 
 
 @pytest.mark.real_start
-def test_an_abandoned_gloo_call_that_ends_during_exit_does_not_abort():
+def test_an_abandoned_gloo_call_that_ends_during_exit_does_not_abort(tmp_path):
+    os.mkfifo(fifo := tmp_path / "go on")
     with Ranks(2, "gloo") as ranks:
-        ranks.run(abandon_a_call_and_hold_the_gil_at_exit)
-        threading.Timer(1.5, ranks.processes[1].kill).start()
-        assert ranks.finish([0]) == [0]
+        exiting, peer = ranks.processes
+        ranks.run(abandon_a_call_and_hold_the_gil_at_exit, peer.pid, fifo, on=[0])
+        exit_codes = in_background(ranks.finish, [0])
+        assert peer.wait(60) == -signal.SIGKILL
+        eventually(lambda: all_threads_sleep(exiting), 60)
+        fifo.write_bytes(b"x")
+        assert exit_codes.result() == [0]

@@ -3,7 +3,6 @@
 import contextlib
 import shutil
 import signal
-import time
 from pathlib import Path
 
 import pytest
@@ -83,7 +82,7 @@ def test_timed_snapshots_hold_changes_only_and_survive_a_kill(server_at):
         before = server.versions()
         assert base_of(before[-1]) and row_bytes(before[-1]) < full / 100
         table.lookup([1, 2])
-        time.sleep(0.2)
+        server.wait_until_saved()
         assert server.versions() == before
         rows = table.items()
     server.kill()

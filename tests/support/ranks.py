@@ -17,17 +17,21 @@ import time
 import traceback
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
 import sparseloom as sl
 from sparseloom.comm.server_process import start_server
+from sparseloom.comm.waiting import Waiting
 
 TOKEN = "a token for tests"
 BACKENDS = ("shm", "gloo")
 # The first job on a machine compiles the kernels.
 LIMIT_SECONDS = 120
+_WAITING = "waiting for the other ranks"
+_pipe_to_test = None
 
 
 class Uncaught(Exception):
@@ -74,6 +78,11 @@ class Ranks:
             call = (inspect.getfile(function), function.__name__, args, kwargs)
             self._pipes[rank].send_bytes(pickle.dumps(call))
 
+    def start_waiting(self, function, *args, on):
+        """Start a function that uses `telling_when_it_waits`, and return once these ranks wait."""
+        self.start(function, *args, on=on)
+        assert self.results(on) == [_WAITING] * len(on)
+
     def results(self, on=None):
         deadline = time.monotonic() + LIMIT_SECONDS
         answers = dict.fromkeys(self._chosen(on))
@@ -90,7 +99,7 @@ class Ranks:
         """Let ranks reach the end of their script, without `shutdown`. Returns the exit codes."""
         for rank in self._chosen(on):
             self._pipes[rank].close()
-        return [self.processes[rank].wait(30) for rank in self._chosen(on)]
+        return [self.processes[rank].wait(LIMIT_SECONDS) for rank in self._chosen(on)]
 
     def output(self, rank):
         return Path(self._logs[rank].name).read_text(errors="replace")
@@ -147,12 +156,33 @@ def on_every_rank(test):
     return run
 
 
+@contextlib.contextmanager
+def telling_when_it_waits():
+    """On a rank: tells the test, once, that a collective in the block is waiting for a peer."""
+    check, news = Waiting.check, [_WAITING]
+
+    def tell_and_check(*args):
+        if news:
+            _pipe_to_test.send_bytes(pickle.dumps((True, news.pop())))
+        check(*args)
+
+    with mock.patch.object(Waiting, "check", tell_and_check):
+        yield
+
+
 def environment(**settings):
     """For a process that can import these helpers, and inherits no job."""
     ours = ("SPARSELOOM_GROUP", "SPARSELOOM_TOKEN", "SPARSELOOM_JOB", "GLOO_SOCKET_IFNAME")
     inherited = {name: value for name, value in os.environ.items() if name not in ours}
     path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
     return inherited | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1"} | settings
+
+
+def holding_ranks(**settings):
+    """An environment in which the ranks of `sparseloom train` wait for a signal after epoch 1."""
+    variables = environment(**settings)
+    hook = Path(__file__).with_name("held_ranks")
+    return variables | {"PYTHONPATH": f"{hook}{os.pathsep}{variables['PYTHONPATH']}"}
 
 
 def _rejoin(backend, timeout):
@@ -170,7 +200,8 @@ def _load(path):
 
 def serve(descriptor):
     """A rank's whole life."""
-    pipe = Connection(descriptor)
+    global _pipe_to_test
+    pipe = _pipe_to_test = Connection(descriptor)
     while True:
         try:
             path, name, args, kwargs = pickle.loads(pipe.recv_bytes())
