@@ -7,7 +7,14 @@ INSTALL := "$(BIN)/python" -m pip install --quiet --constraint constraints.txt
 # The GPU targets have an environment of their own, since .venv may hold a CPU build of torch.
 GPU_BIN := $(CURDIR)/.venv/gpu/bin
 
+# `make test-versions` keeps its environments in VERSIONS. With CUDA builds of torch they are large.
+VERSIONS ?= $(CURDIR)/.venv/versions
+OLDEST_PYTHON ?= python3.11
+NEWEST_PYTHON ?= python3.13
+UV := $(VERSIONS)/uv/bin/uv
+
 .PHONY: demo test lint bench test-gpu bench-gpu gpu-driver gpu-torch
+.PHONY: test-versions test-oldest test-newest install-oldest install-newest
 
 demo: .venv/demo.stamp
 	"$(BIN)/sparseloom" demo $(ARGS)
@@ -15,6 +22,27 @@ demo: .venv/demo.stamp
 # Four workers keep two cores busy, since many tests wait. `ARGS=-n0` runs in one process.
 test: .venv/dev.stamp
 	"$(BIN)/pytest" -n 4 $(ARGS)
+
+# The suite at both ends of the ranges in pyproject.toml. The second runs even if the first fails.
+test-versions:
+	$(MAKE) --jobs=1 --keep-going test-oldest test-newest
+
+# Each has a kernel cache of its own, since one version of numba discards the files of another.
+test-oldest test-newest: test-%: install-%
+	NUMBA_CACHE_DIR="$(VERSIONS)/$*/kernels" "$(VERSIONS)/$*/bin/pytest" -n 4 $(ARGS)
+
+# uv, because pip cannot choose the lowest version of a range. --upgrade resolves afresh each time.
+# The linters are left out, since their own requirements would raise some of the versions.
+install-oldest: CHOICE = --resolution lowest-direct
+install-oldest: INTERPRETER = $(OLDEST_PYTHON)
+install-newest: CHOICE = --resolution highest
+install-newest: INTERPRETER = $(NEWEST_PYTHON)
+install-oldest install-newest: install-%:
+	$(PYTHON) -m venv "$(VERSIONS)/uv"
+	"$(VERSIONS)/uv/bin/python" -m pip install --quiet --constraint constraints.txt uv
+	"$(UV)" venv --allow-existing --python "$(INTERPRETER)" "$(VERSIONS)/$*"
+	"$(UV)" pip install --python "$(VERSIONS)/$*" --exact --upgrade $(CHOICE) \
+		--compile-bytecode --editable ".[demo,test]"
 
 # mypy and import-linter find a package by its folder's name, which for a clone can be anything,
 # so they run beside a link named sparseloom.
