@@ -1,6 +1,5 @@
 """This process's membership in a job, and its groups."""
 
-import atexit
 import hashlib
 import json
 import os
@@ -15,6 +14,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import HashStore
 
 from ..core.errors import CollectiveMismatchError, InvalidArgumentError
+from ..core.exit_status import at_exit
 from .calls import Call
 from .communicator import Communicator
 from .connection import DEFAULT_TIMEOUT
@@ -217,8 +217,7 @@ def _leave_at_exit() -> None:
 
 def _leave_first_at_exit() -> None:
     """Exit handlers run last in, first out, and this one needs the sockets of the others."""
-    atexit.unregister(_leave_at_exit)
-    atexit.register(_leave_at_exit)
+    at_exit(_leave_at_exit)
 
 
 def _after_fork() -> None:

@@ -45,6 +45,7 @@ class Waiting:
 
     def check(self, missing: Sequence[int] | None = None) -> None:
         now = time.monotonic()
+        self._ledger.threads.add(threading.get_ident())
         self._raise_if_broken()
         needed = self._peers if missing is None else [self._ranks[place] for place in missing]
         for rank in self._client.finished.intersection(needed):

@@ -57,6 +57,10 @@ class CommitTimeoutError(CommitError, WaitTimeoutError):
     """A step was discarded because a rank did not contribute in time."""
 
 
+class CommitOutOfMemoryError(CommitError, OutOfMemoryError):
+    """A step was discarded because a rank or a shard ran out of memory."""
+
+
 class CollectiveMismatchError(SparseloomError):
     """Ranks disagree about a collective's op, shape or dtype."""
 
@@ -71,3 +75,20 @@ class CheckpointError(SparseloomError):
 
 class DeviceError(SparseloomError):
     """CUDA is not available, or its driver reported a failure."""
+
+
+def as_commit_error(cause: BaseException) -> CommitError:
+    """The error of a step that `cause` has ended, which can still be caught by the cause's kind."""
+    if isinstance(cause, CommitError):
+        return cause
+    message = (
+        str(cause) if isinstance(cause, SparseloomError) else f"{type(cause).__name__}: {cause}"
+    )
+    for kind, as_commit in (
+        (WaitTimeoutError, CommitTimeoutError),
+        (PeerLostError, CommitPeerLostError),
+        (MemoryError, CommitOutOfMemoryError),
+    ):
+        if isinstance(cause, kind):
+            return as_commit(message)
+    return CommitError(message)

@@ -10,7 +10,7 @@ import torch
 from ..comm import wire
 from ..comm.job import current_job
 from ..core.errors import CollectiveMismatchError
-from ..store.pending import settle_pending
+from ..store.pending import finish_steps
 from .collectives import all_gather, all_reduce_max
 from .job import Group, communicator
 
@@ -41,7 +41,7 @@ def require_same(what: str, lines: Sequence[str], group: Group | None = None) ->
 def on_first_rank(action: Callable[[], Any]) -> Any:
     """All ranks stop, rank 0 acts, and all get its result or its error."""
     job = current_job()
-    settle_pending()
+    finish_steps()
     if job.size == 1:
         return action()
     gather_values(None)

@@ -9,7 +9,7 @@ from ..comm.server_process import start_server
 from ..store.catalog import Catalog, swap_default_catalog
 from ..store.client.cluster import Cluster
 from ..store.client.remote_catalog import RemoteCatalog
-from ..store.pending import settle_pending, waits
+from ..store.pending import sent, settle_steps
 
 _catalog: RemoteCatalog | None = None
 
@@ -53,8 +53,8 @@ def _leaving(earlier: Catalog) -> Callable[[bool], None]:
         _catalog = None
         swap_default_catalog(earlier)
         if normally:
-            settle_pending()
+            settle_steps(of_any_thread=True)
         else:
-            waits.clear()
+            sent.clear()
 
     return leave

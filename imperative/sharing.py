@@ -1,12 +1,13 @@
 """How the ranks of a job come to share their modules' tables, and change them together."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict
 
 from ..comm.job import current_job, joined_job
 from ..core.errors import InvalidArgumentError
 from ..store.client.remote_catalog import RemoteCatalog
 from ..store.client.remote_table import RemoteTable
+from ..store.pending import settle_steps
 from .agreement import gather_values, on_first_rank, require_same
 from .job_store import job_catalog
 from .table import Table
@@ -19,8 +20,14 @@ def is_shared(table: Table) -> bool:
     return job is not None and job.size > 1 and table._handle.backend.remote is not None
 
 
+def settle_tables(tables: Iterable[Table]) -> None:
+    """Raise a failed step's error now, on every rank, before only one of them meets it."""
+    settle_steps({table._handle.uid for table in tables})
+
+
 def change_together(tables: list[Table], action: Callable[[], None]) -> None:
     """Run a change once if the tables are shared, and let every rank catch up with it."""
+    settle_tables(tables)
     if not any(map(is_shared, tables)):
         action()
         return

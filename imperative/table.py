@@ -1,6 +1,5 @@
 """`Table`: rows keyed by 64-bit ids."""
 
-import threading
 import weakref
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -11,6 +10,7 @@ import torch
 from ..core.checks import check_float, check_int
 from ..core.dispatch import apply
 from ..core.errors import CheckpointError, InvalidArgumentError, PeerLostError
+from ..core.forks import fork_safe_lock
 from ..ops import TableContains, TableErase, TableLookup, TablePut, TableUpdate
 from ..ops.device_rows import cache_stats
 from ..ops.table_contents import TableItems, TableScan
@@ -27,7 +27,7 @@ _PICKLE_VERSION = 1
 
 # One `Table` for each table, so that copying and pickling keep what is shared shared.
 _tables: "weakref.WeakValueDictionary[TableHandle, Table]" = weakref.WeakValueDictionary()
-_tables_lock = threading.Lock()
+_tables_lock = fork_safe_lock()
 
 
 class Table:

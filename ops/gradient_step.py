@@ -1,8 +1,11 @@
 """The ends of a recorded gradient: `ApplyGradients`, `AwaitGradients` and `DiscardGradients`."""
 
+import threading
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from ..core.checks import check_float
@@ -11,8 +14,9 @@ from ..core.errors import InvalidArgumentError
 from ..core.op_def import OpDef
 from ..core.trait import op_trait
 from ..store.catalog import resolve, resolve_all
+from ..store.handles import TableHandle
 from ..store.locking import locked
-from ..store.pending import settle_pending
+from ..store.pending import sent, settle_steps
 from ..store.stepping import stepper_named
 from .resources import ANY_COMMIT, RANKS, gradients_of, rows_of, writes_gradients
 from .saved_steppers import describe_stepper, stepper_like
@@ -20,8 +24,9 @@ from .tensors import Typed, expect
 
 
 class ApplyGradients(OpDef):
-    """One step of the tables that have a recorded gradient, all or none. Takes float64 rates.
+    """One step of the tables that have a recorded gradient, all or none.
 
+    Takes a float64 rate for each table, and perhaps a float32 factor for each table's gradient.
     `stepper` names an optimizer's place among the ranks, which knows the session and the step; by
     default this process steps alone. With `skip`, the step changes nothing on any rank. The
     gradients are used up either way, so that a bad one cannot spoil the next step.
@@ -33,37 +38,65 @@ class ApplyGradients(OpDef):
 
 
 class AwaitGradients(OpDef):
-    """Waits for the steps that this process has sent to servers, and raises their errors."""
+    """Waits for the steps that this process has sent to these tables, or by default to any.
+
+    Raises a failed step's error. In the main thread that includes the steps of other threads.
+    """
+
+    tables: tuple[str, ...] = ()
 
 
 class DiscardGradients(OpDef):
     tables: tuple[str, ...]
 
 
-def _check_rates(op: ApplyGradients, rates: Typed) -> tuple[()]:
+def _check_inputs(op: ApplyGradients, rates: Typed, factors: Typed | None = None) -> tuple[()]:
     expect("the rates", rates, torch.float64, (len(op.tables),))
+    if factors is not None:
+        expect("the factors", factors, torch.float32, (len(op.tables),))
     return ()
 
 
-def _apply(op: ApplyGradients, given: torch.Tensor) -> tuple[()]:
-    _check_rates(op, given)
-    rates = dict(zip(resolve_all(op.tables), given.tolist(), strict=True))
+def _apply(
+    op: ApplyGradients, given: torch.Tensor, factors: torch.Tensor | None = None
+) -> tuple[()]:
+    _check_inputs(op, given, factors)
+    handles = resolve_all(op.tables)
+    rates = dict(zip(handles, given.tolist(), strict=True))
     for rate in set(rates.values()):
         check_float("lr", rate)
-    settle_pending()
+    if sent:
+        settle_steps({handle.uid for handle in rates})
     stepper = stepper_named(op.stepper)
-    stepper.follow_settings()
     with locked(rates):
+        stepper.follow_settings()
         try:
-            stepper.step(rates, op.skip)
-        finally:
-            for handle in rates:
-                handle.gradient.clear()
+            try:
+                if factors is not None:
+                    _scale(dict(zip(handles, factors.tolist(), strict=True)))
+                stepper.step(rates, op.skip)
+            finally:
+                _clear(rates)
+        except BaseException:
+            _clear(rates)  # Ctrl-C may have cut that short, and the next step would apply the rest
+            raise
     return ()
+
+
+def _scale(factors: dict[TableHandle, float]) -> None:
+    with np.errstate(all="ignore"):
+        for handle, factor in factors.items():
+            handle.gradient.factor *= factor
+
+
+def _clear(handles: Iterable[TableHandle]) -> None:
+    for handle in handles:
+        handle.gradient.clear()
 
 
 def _await(op: AwaitGradients) -> tuple[()]:
-    settle_pending()
+    uids = {handle.uid for handle in resolve_all(op.tables)} or None
+    settle_steps(uids, of_any_thread=threading.current_thread() is threading.main_thread())
     return ()
 
 
@@ -110,7 +143,7 @@ def _step_effects(op: ApplyGradients) -> Effects:
 (
     op_trait(ApplyGradients)
     .apply_on_physical_tensor(_apply)
-    .infer_output_attrs(_check_rates)
+    .infer_output_attrs(_check_inputs)
     .effects(_step_effects)
     .bound_at_load(_unbind, _bind)
     .fallback()
@@ -119,7 +152,7 @@ def _step_effects(op: ApplyGradients) -> Effects:
     op_trait(AwaitGradients)
     .apply_on_physical_tensor(_await)
     .infer_output_attrs(lambda op: ())
-    .effects(lambda op: Effects(writes=[ANY_COMMIT, RANKS]))
+    .effects(lambda op: Effects(reads=rows_of(*op.tables), writes=[ANY_COMMIT, RANKS]))
     .fallback()
 )
 (

@@ -1,6 +1,5 @@
 """Tables by name, and which catalog gives names their meaning at the moment."""
 
-import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -8,6 +7,7 @@ from typing import Any
 
 from ..core.checks import suggestion
 from ..core.errors import InvalidArgumentError
+from ..core.forks import fork_safe_lock
 from .embedded import EmbeddedTable
 from .handles import TableHandle, TableReference, handle_by_key
 from .names import REFERENCE_MARK, check_table_name, refuse_existing
@@ -18,7 +18,7 @@ class Catalog:
     """The tables of an embedded store. `RemoteCatalog` keeps handles on servers' tables instead."""
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()
+        self._lock = fork_safe_lock()
         self._handles: dict[str, TableHandle] | None = {}
 
     def create(

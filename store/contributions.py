@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import os
 import threading
 import weakref
 from collections.abc import Sequence
@@ -51,8 +52,12 @@ class Contributions:
     """Contributions that have not been waited for yet."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
         self._numbers = itertools.count(1)
+        self.reset()
+
+    def reset(self) -> None:
+        """A forked child can neither complete its parent's commits nor wait for them."""
+        self._lock = threading.Lock()
         self._commits: dict[int, Commit | CommitError | Future[Commit | CommitError]] = {}
         self._waiter = ThreadPoolExecutor(1, "sparseloom-copies")
         self._last_late: Future[Commit | CommitError] | None = None
@@ -114,6 +119,7 @@ class Contributions:
                 )
             else:
                 commit = Commit(seat, step, [part], details, self._pending(seat, step - 1))
+                _start(commit)
                 self._latest[seat, step] = original or commit
         return commit
 
@@ -125,11 +131,25 @@ class Contributions:
             commit = commit.result()
         if isinstance(commit, CommitError):
             raise commit
-        commit.wait()
+        try:
+            commit.wait()
+        except BaseException as error:
+            if not commit.is_done:  # its handle is used up, so nobody could learn how it ends
+                commit.seat.abort(CommitError(f"rank {commit.seat.rank} broke off with {error!r}"))
+            raise
 
     def _pending(self, seat: Seat, step: int) -> Commit | None:
         commit = self._latest.get((seat, step))
-        return None if commit is None or commit.done.is_set() else commit
+        return None if commit is None or commit.is_done else commit
+
+
+def _start(commit: Commit) -> None:
+    try:
+        commit.start()
+    except BaseException:
+        commit.start()  # after Ctrl-C, some shards may have the contribution and others not
+        raise
 
 
 contributions = Contributions()
+os.register_at_fork(after_in_child=contributions.reset)

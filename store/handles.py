@@ -2,15 +2,15 @@
 
 import itertools
 import secrets
-import threading
 import weakref
 from typing import Any, Self
 
 from ..core.errors import InvalidArgumentError
+from ..core.forks import fork_safe_lock
 from .backend import TableBackend
 from .gradients import GradientBuffer
 from .names import REFERENCE_MARK
-from .pending import settle_pending, waits
+from .pending import sent, settle_steps
 
 # A reference that has strayed into another process must find nothing there, not some other table.
 _PROCESS = secrets.token_hex(3) + "-"
@@ -28,20 +28,22 @@ class TableHandle:
         self.divisor: float | None = None
         self.name, self.dim = table.name, table.dim
         self.key = f"{REFERENCE_MARK}{_PROCESS}{next(_numbers)}:{table.name}"
-        self.lock = threading.RLock()
+        self.lock = fork_safe_lock()
         self.gradient = GradientBuffer(table.dim)
         # Backward passes so far; None once a sparse optimizer has taken the table on.
         self.unclaimed_passes: int | None = 0
         # By GPU: its cache of rows, and the stream that uses it.
         self.caches: dict[int, tuple[Any, int]] = {}
         self._table: TableBackend | None = table
+        # What servers know the table by, whichever connection leads to it; "" if it is embedded.
+        self.uid: str = getattr(table, "uid", "")
         _alive[self.key] = self
 
     @property
     def table(self) -> TableBackend:
-        """The table, once this process's last step has reached it."""
-        if waits:
-            settle_pending()
+        """The table, once the steps that this process has sent to it have arrived."""
+        if sent and self.uid:
+            settle_steps((self.uid,))
         table = self._table
         return self.backend if table is None else table
 
@@ -55,7 +57,7 @@ class TableHandle:
         return table
 
     def move_to(self, table: TableBackend) -> None:
-        self._table, self.is_private = table, False
+        self._table, self.uid, self.is_private = table, getattr(table, "uid", ""), False
 
     def release(self) -> None:
         self._table, self.caches = None, {}

@@ -5,7 +5,7 @@ several, it waits for `commit`, which ranks send to shard 0 first: what shard 0 
 committed is the truth, and every `abort` of another shard carries that count.
 """
 
-import threading
+from array import array
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -14,7 +14,14 @@ from typing import Any, NamedTuple
 from ..comm import wire
 from ..comm.wire import Fields
 from ..core.checks import check_int
-from ..core.errors import CommitError, CommitPeerLostError, InvalidArgumentError, SparseloomError
+from ..core.errors import (
+    CommitError,
+    CommitPeerLostError,
+    InvalidArgumentError,
+    SparseloomError,
+    as_commit_error,
+)
+from ..core.forks import fork_safe_lock
 from ..core.limits import MAX_NAME_LENGTH, MAX_OPEN_SESSIONS, MAX_WORLD_SIZE
 from .gradients import GradientBuffer
 from .messages import Request
@@ -22,16 +29,60 @@ from .steps import Contribution, FindTable, Step
 
 # Latecomers to this many ended sessions still learn how they ended.
 _REMEMBERED_ENDS = 4096
+# A session can tell a repeat of this many of its latest contributions from something new.
+_REMEMBERED_CONTRIBUTIONS = 1024
 _CLOSED = "the session was closed; start one with a new name"
 
 # Sends an `abort` to shard 0 at an address, and later hands its answer to the callback.
 AskDecider = Callable[[str, Fields, Callable[[Fields], None]], None]
 
 
+class History:
+    """Fingerprints of the contributions to a session's latest steps, in order of step and rank."""
+
+    def __init__(self, world: int) -> None:
+        self._world, self._fingerprints = world, array("q")
+        self._last_was_skipped = False
+
+    def add(self, step: Step) -> None:
+        parts = step.contributions
+        self._fingerprints.extend([_fingerprint(parts[rank]) for rank in range(self._world)])
+        self._last_was_skipped = _is_skipped(step)
+        if len(self._fingerprints) > max(_REMEMBERED_CONTRIBUTIONS, 2 * self._world):
+            del self._fingerprints[: self._world]
+
+    def answer(self, part: Contribution, steps_ago: int) -> Fields:
+        """For a contribution to a step that is over. Only the one that was applied is accepted."""
+        start = len(self._fingerprints) - steps_ago * self._world
+        if start < 0:
+            return {"refused": "that step is too long over to tell whether this repeats it"}
+        if part.rank >= self._world or self._fingerprints[start + part.rank] != _fingerprint(part):
+            return {
+                "refused": f"rank {part.rank} has contributed something else, which was applied"
+            }
+        return {"skipped": steps_ago == 1 and self._last_was_skipped}
+
+
+def _fingerprint(part: Contribution) -> int:
+    terms = part.terms
+    return hash(
+        (part.digest, terms.world, terms.divisor, *terms.tables, *terms.rates, *part.counts)
+    )
+
+
+def _is_skipped(step: Step) -> bool:
+    return any(each.skip for each in step.contributions.values())
+
+
+def _prepared(step: Step) -> Fields:
+    return {"digest": step.digest, "skipped": _is_skipped(step)}
+
+
 class End(NamedTuple):
     committed: int
     cause: Fields
     owners: frozenset[str]  # the clients that had not left, and so may still repeat themselves
+    history: History
 
     def as_fields(self) -> Fields:
         return {"committed": self.committed, **self.cause}
@@ -47,6 +98,10 @@ class Session:
     owners: dict[int, str] = field(default_factory=dict)
     left: set[int] = field(default_factory=set)
     buffers: dict[str, GradientBuffer] = field(default_factory=dict)
+    history: History = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.history = History(self.world)
 
 
 class Sessions:
@@ -54,7 +109,7 @@ class Sessions:
 
     def __init__(self, find: FindTable, ask_decider: AskDecider | None = None) -> None:
         self._find, self._ask_decider = find, ask_decider
-        self._lock = threading.RLock()
+        self._lock = fork_safe_lock()
         self._open: dict[str, Session] = {}
         self._ended: OrderedDict[str, End] = OrderedDict()
         self.handlers: dict[str, Callable[[Request], None]] = {
@@ -113,9 +168,11 @@ class Sessions:
         owner, is_sharded = request.get("owner", str, ""), request.get("sharded", bool, False)
         if number < expected:
             if name in self._ended and owner not in self._ended[name].owners:
-                # Not a repeat but a namesake, whose steps would vanish without a word.
+                # Another client has chosen the same name, and may well send the same gradient.
                 return request.reply({"refused": _CLOSED})
-            return request.reply()
+            history = (self._open.get(name) or self._ended[name]).history
+            part = Contribution.parse(request, self._find)
+            return request.reply(history.answer(part, expected - number))
         self._raise_if_ended(name)
         if number > expected:
             return request.reply({"refused": f"step {expected} comes next; steps are consecutive"})
@@ -127,7 +184,7 @@ class Sessions:
             return request.reply({"refused": f"rank {part.rank} has contributed something else"})
         if step.is_prepared:
             refusal = {"refused": f"the world is {session.world}"}
-            return request.reply({"digest": step.digest} if earlier else refusal)
+            return request.reply(_prepared(step) if earlier else refusal)
         step.waiters = [waiter for waiter in step.waiters if waiter.is_open] + [request]
         try:
             if earlier is None:
@@ -203,19 +260,21 @@ class Sessions:
                 self._give_up(session, error)
         if request.get("step", int) >= self._committed(name):
             self._raise_if_ended(name)
-        request.reply({"missing": session.step.missing if session and session.step else []})
+        missing = session.step.missing if session and session.step else []
+        request.reply({"missing": missing, "committed": self._committed(name)})
 
     def _apply(self, session: Session, step: Step) -> None:
         step.apply()
+        session.history.add(step)
         session.committed, session.step = session.committed + 1, None
         step.release()
         self._answer(step)
 
     @staticmethod
     def _answer(step: Step) -> None:
-        digest = step.digest
+        answer = _prepared(step)
         while step.waiters:
-            step.waiters.pop().reply({"digest": digest})
+            step.waiters.pop().reply(answer)
 
     def _give_up(self, session: Session, cause: BaseException) -> None:
         """End the session, unless that is for shard 0 to say."""
@@ -238,12 +297,10 @@ class Sessions:
         session = self._open.get(name) or Session(name, 0)
         if session.step and session.step.is_prepared and session.committed < committed:
             self._apply(session, session.step)
-        if not isinstance(cause, CommitError):
-            plain = isinstance(cause, SparseloomError)
-            cause = CommitError(str(cause) if plain else f"{type(cause).__name__}: {cause}")
         self._open.pop(name, None)
         owners = frozenset(session.owners.values())
-        self._ended[name] = End(session.committed, wire.error_fields(cause), owners)
+        fields = wire.error_fields(as_commit_error(cause))
+        self._ended[name] = End(session.committed, fields, owners, session.history)
         if len(self._ended) > _REMEMBERED_ENDS:
             self._ended.popitem(last=False)
         if session.step:

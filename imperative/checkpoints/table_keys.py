@@ -5,6 +5,7 @@ from typing import TypeAlias
 
 from ...core.errors import InvalidArgumentError
 from ..embedding import OneTableModule
+from ..sharing import settle_tables
 from ..sparse_optimizer import SparseOptimizer
 from ..table import Table
 from ..table_module import tables_in
@@ -36,4 +37,5 @@ def tables_by_key(state: RankState, more: MoreTables) -> dict[str, Table]:
                 f"two tables would be saved as {key!r}; put their modules into the model, or name "
                 "them with tables={'name': table}"
             )
+    settle_tables(keys)
     return tables

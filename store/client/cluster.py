@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import os
 from collections import deque
 from collections.abc import Sequence
 from typing import Any
@@ -34,7 +33,6 @@ class Cluster:
         self.shards: list[ServerShard] = []
         # Requests that finalizers leave for the next ordinary one, since they may not block.
         self.chores: deque[tuple[str, Fields]] = deque()
-        self._pid = os.getpid()
         self.region: PayloadRegion | None = None
         # Names looked up since a shard last refused a request, which may have met a dropped table.
         self.current_names: set[str] = set()
@@ -65,8 +63,7 @@ class Cluster:
             raise InvalidArgumentError("this store was connected with read_only=True")
 
     def do_chores(self) -> None:
-        # A forked child speaks under its parent's name, and would let go of the parent's tables.
-        while self.chores and os.getpid() == self._pid:
+        while self.chores:
             with contextlib.suppress(SparseloomError, IndexError):
                 ask_all(self.shards, *self.chores.popleft())
 

@@ -1,6 +1,7 @@
 """One rank's side of a commit. `store/sessions.py` has a shard's side."""
 
 import contextlib
+import math
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -16,10 +17,10 @@ from ...core.arrays import Floats, Words
 from ...core.errors import (
     CommitError,
     CommitPeerLostError,
-    CommitTimeoutError,
     PeerLostError,
     SparseloomError,
     WaitTimeoutError,
+    as_commit_error,
 )
 from ...core.profiling import profiled
 from ...core.recycling import result_bytes
@@ -30,6 +31,9 @@ from .shards import Exchange, Message, Shard, ask, ask_all
 
 _CHECK_SECONDS = 0.05
 _POLL_SECONDS = 0.25
+_CHILD_POLL_SECONDS = 0.002
+# For an abort, after a shard has let one whole timeout pass already.
+_SECONDS_AFTER_TIMEOUT = 3.0
 
 # Called while a rank waits, with the ranks that have not contributed. It raises to abort.
 Watch = Callable[[Sequence[int]], None]
@@ -63,19 +67,17 @@ class Seat:
         for number, shard in enumerate(self.shards):
             ask(shard, "leave", {**self.fields(number), "step": last_step})
 
-    def abort(self, cause: BaseException) -> tuple[int | None, SparseloomError]:
+    def abort(
+        self, cause: BaseException, seconds: float = math.inf
+    ) -> tuple[int | None, SparseloomError]:
         """End the session. Returns shard 0's count of steps, if any came, and the first cause."""
-        if isinstance(cause, WaitTimeoutError):
-            cause = CommitTimeoutError(str(cause))
-        elif isinstance(cause, PeerLostError):
-            cause = CommitPeerLostError(str(cause))
-        verdict = {"session": self.session, **wire.error_fields(cause)}
-        # Without shard 0's count, a prepared shard stays in doubt instead of guessing.
-        with contextlib.suppress(SparseloomError):
-            verdict.update(ask(self.shards[0], "abort", verdict)[0])
-        for shard in self.shards[1:]:
-            with contextlib.suppress(SparseloomError):
-                ask(shard, "abort", verdict)
+        verdict = {"session": self.session, **wire.error_fields(as_commit_error(cause))}
+        for shard in self.shards:
+            # Without shard 0's count, a prepared shard stays in doubt instead of guessing.
+            with contextlib.suppress(SparseloomError, MemoryError, OSError):
+                ((answer, _),) = Exchange([(shard, ("abort", verdict, ()))]).replies(seconds)
+                if shard is self.shards[0]:
+                    verdict.update(answer)
         return verdict.get("committed"), wire.error_from(verdict)
 
 
@@ -115,7 +117,11 @@ def _joined(arrays: Sequence[NDArray[Any]], dtype: type) -> memoryview:
 
 
 class Commit:
-    """Starts at once and completes on a thread of its own, after the commit `after` if given."""
+    """Once started, completes on a thread of its own, after the commit `after` if given.
+
+    Any thread may call any method, and may call it again after Ctrl-C: a shard knows a
+    contribution that comes twice.
+    """
 
     def __init__(
         self,
@@ -124,71 +130,124 @@ class Commit:
         parts: Sequence[TablePart],
         details: Fields,
         after: "Commit | None" = None,
+        watch: Watch | None = None,
     ) -> None:
         self.seat, self.step = seat, step
         self.content = details, [part.lr for part in parts]
-        self.done = threading.Event()
-        self._error: BaseException | None = None
-        self._after = after
+        self.is_started = self.was_skipped = False
+        # Why the contribution could not be sent.
+        self.failure: BaseException | None = None
+        self._after, self._watch = after, watch
         self._messages = _messages(seat, {**details, "step": step}, parts)
         self._exchange: Exchange | None = None
-        if after is None:
-            # Any error here comes up again on the thread, which knows what to do about it.
-            with contextlib.suppress(SparseloomError):
+        self._has_thread = False
+        self._outcomes: list[SparseloomError | None] = []  # the first holds
+        # Plain locks, since Ctrl-C can leave the lock inside an Event taken.
+        self._running, self._unfinished = threading.Lock(), threading.Lock()
+        self._unfinished.acquire()
+
+    @property
+    def is_done(self) -> bool:
+        return bool(self._outcomes)
+
+    @property
+    def error(self) -> SparseloomError | None:
+        return self._outcomes[0] if self._outcomes else None
+
+    def start(self) -> None:
+        if self._has_thread or self._outcomes:
+            return
+        is_first, self.is_started = not self.is_started, True
+        if is_first and self._after is None and self.failure is None:
+            # From this thread, so that the shards can begin while the other wakes up.
+            try:
                 self._exchange = Exchange(self._messages)
-        in_background(self._run)
+            except (SparseloomError, MemoryError, OSError) as error:
+                self.failure = error.with_traceback(None)
+        try:
+            in_background(self._run)
+            self._has_thread = True
+        except RuntimeError as error:  # no thread can be made
+            self._end(error)
+
+    def wait(self) -> None:
+        """Return once the step is visible on every shard, or raise why it is on none."""
+        self.finish()
+        if self.error is not None:
+            raise self.error
 
     @profiled("wait for the commit")
-    def wait(self, watch: Watch | None = None) -> None:
-        """Return once the step is visible on every shard, or raise why it is on none."""
+    def finish(self) -> None:
+        """`wait`, but the error is left in `error`."""
+        self.start()
         started = polled = time.monotonic()
         missing: Sequence[int] = ()
-        try:
-            while not self.done.wait(_CHECK_SECONDS):
-                now = time.monotonic()
-                if now - polled > _POLL_SECONDS:
-                    missing, polled = self._missing(), now
-                if watch is not None:
-                    watch(missing)
-                elif now - started > self.seat.shards[0].timeout:
+        while not self._is_done_within(_CHECK_SECONDS):
+            try:
+                if time.monotonic() - polled > _POLL_SECONDS:
+                    missing, polled = self._missing(), time.monotonic()
+            except SparseloomError as error:
+                return self._end_for_shard(error)
+            try:
+                if self._watch is not None:
+                    self._watch(missing)
+                elif (waited := time.monotonic() - started) > self.seat.shards[0].timeout:
                     raise WaitTimeoutError(
-                        f"ranks {list(missing)} did not contribute within {now - started:.0f} s"
+                        f"ranks {list(missing)} did not contribute within {waited:.0f} s"
                     )
-        except SparseloomError as error:
-            self._error = self._end(error)
-        except BaseException as error:
-            self.seat.abort(CommitError(f"rank {self.seat.rank} broke off with {error!r}"))
-            raise
-        if self._error is not None:
-            raise self._error
+            except SparseloomError as error:
+                return self._end(error)
+
+    def finish_in_child(self) -> None:
+        """`finish` for a forked process, in which nothing completes the commit but its parent."""
+        deadline = time.monotonic() + self.seat.shards[0].timeout
+        with contextlib.suppress(CommitError):
+            while not self.is_done and min(r["committed"] for r in self._progress()) <= self.step:
+                if time.monotonic() > deadline:
+                    raise WaitTimeoutError(
+                        f"{self._describe()}, which the parent process sent before it forked, "
+                        "has not completed; call the optimizer's wait() before forking"
+                    )
+                time.sleep(_CHILD_POLL_SECONDS)
+        self._outcomes.append(None)
+
+    def _is_done_within(self, seconds: float) -> bool:
+        if not self._outcomes and self._unfinished.acquire(timeout=seconds):
+            self._unfinished.release()
+        return bool(self._outcomes)
+
+    def _progress(self) -> list[Fields]:
+        """Raises if the session has ended, or a shard is lost."""
+        fields = {"session": self.seat.session, "step": self.step}
+        return ask_all(self.seat.shards, "progress", fields)
 
     def _missing(self) -> list[int]:
-        """Raises if the session has ended, or a shard is lost."""
-        replies = ask_all(
-            self.seat.shards, "progress", {"session": self.seat.session, "step": self.step}
-        )
-        return sorted({rank for reply in replies for rank in reply["missing"]})
+        return sorted({rank for reply in self._progress() for rank in reply["missing"]})
 
     def _run(self) -> None:
+        if not self._running.acquire(blocking=False):
+            return
         try:
-            if self._after is not None:
-                self._after.done.wait()
-            refusal = self._complete()
-            if refusal:
-                self._error = CommitError(f"{self._describe()} was refused: {refusal}")
+            while self._after is not None and not self._after._is_done_within(1):
+                pass
+            if self.failure is None:
+                self._outcomes.append(self._complete())
+            else:
+                self._end_for_shard(self.failure)
         except BaseException as error:
-            self._error = self._end(error)
+            self._end_for_shard(error)
         finally:
             self._after, self._exchange, self._messages = None, None, []
-            self.done.set()
+            self._unfinished.release()
 
     @profiled("commit")
-    def _complete(self) -> str | None:
+    def _complete(self) -> CommitError | None:
         shards = self.seat.shards
         replies = (self._exchange or Exchange(self._messages)).replies(patient=True)
         for fields, _ in replies:
             if "refused" in fields:
-                return str(fields["refused"])
+                return CommitError(f"{self._describe()} was refused: {fields['refused']}")
+        self.was_skipped = bool(replies[0][0].get("skipped"))
         if len(shards) > 1:
             if len({fields["digest"] for fields, _ in replies if "digest" in fields}) > 1:
                 raise CommitError("the shards got different contributions in the name of one rank")
@@ -196,17 +255,24 @@ class Commit:
                 ask_all(some, "commit", {"session": self.seat.session, "step": self.step})
         return None
 
-    def _end(self, error: BaseException) -> SparseloomError | None:
-        committed, cause = self.seat.abort(error)
+    def _end_for_shard(self, error: BaseException) -> None:
+        is_silent = type(error) is WaitTimeoutError
+        self._end(error, _SECONDS_AFTER_TIMEOUT if is_silent else math.inf)
+
+    def _end(self, error: BaseException, seconds: float = math.inf) -> None:
+        committed, cause = self.seat.abort(error, seconds)
+        outcome = None
         if committed is None:
-            return type(cause)(f"{self._describe()} may or may not have been applied: {cause}")
-        if committed <= self.step:
-            return type(cause)(f"{self._describe()} was discarded: {cause}")
-        try:
-            self._missing()
-        except PeerLostError as lost:
-            return CommitPeerLostError(f"{self._describe()} was committed, but then {lost}")
-        return None
+            outcome = type(cause)(f"{self._describe()} may or may not have been applied: {cause}")
+        elif committed <= self.step:
+            outcome = type(cause)(f"{self._describe()} was discarded: {cause}")
+        else:
+            try:
+                if min(reply["committed"] for reply in self._progress()) <= self.step:
+                    raise PeerLostError("a shard could not be told so")
+            except (SparseloomError, MemoryError, OSError) as lost:
+                outcome = CommitPeerLostError(f"{self._describe()} was committed, but then {lost}")
+        self._outcomes.append(outcome)
 
     def _describe(self) -> str:
         return f"step {self.step} of session {self.seat.session!r}"

@@ -9,11 +9,14 @@ from collections.abc import Callable, Mapping
 from typing import Protocol
 
 from ...comm import shared_memory, wire
+from ...comm.connection import Connection
 from ...comm.kernels.counters import SLEEP_NANOSECONDS
 from ...comm.wire import Fields
 from ...core.errors import PeerLostError, SparseloomError, WaitTimeoutError
 from ..messages import Frames, Reply, Request, WaitedRequest
 from ..slot import Slot
+
+_SECONDS_BEFORE_HEARTBEATS = 1.0
 
 
 class Link(Protocol):
@@ -41,13 +44,26 @@ def server_lost(address: str) -> PeerLostError:
 
 
 class SlotLink:
-    def __init__(self, address: str, socket_name: str, ticket: bytes, timeout: float) -> None:
-        self._address, self._timeout = address, timeout
-        self._deadline = time.monotonic() + timeout
+    """Shared memory has no heartbeats, so a server that was stopped looks merely slow.
+
+    In a long wait the link therefore asks `connect` for a network connection, which has them.
+    """
+
+    def __init__(
+        self,
+        address: str,
+        socket_name: str,
+        ticket: bytes,
+        timeout: float,
+        connect: Callable[[float], Connection] | None = None,
+    ) -> None:
+        self._address, self._timeout, self._connect = address, timeout, connect
+        self._heartbeats: Connection | None = None
+        self._start_waiting(timeout)
         try:
             self._socket = shared_memory.connect(socket_name)
             self._socket.send(ticket, socket.MSG_NOSIGNAL)
-            _, (descriptor,) = shared_memory.receive(self._socket, self._check_deadline)
+            _, (descriptor,) = shared_memory.receive(self._socket, self._check_patience)
         except ConnectionError:
             raise server_lost(address) from None
         try:
@@ -55,17 +71,18 @@ class SlotLink:
         finally:
             os.close(descriptor)
         self._socket.setblocking(False)
-        self.is_idle = True
+        self.is_idle, self._heartbeats = True, None
 
     def send(self, op: str, fields: Fields, frames: Frames) -> None:
-        self.is_idle, self._deadline = False, time.monotonic() + self._timeout
+        self.is_idle = False
+        self._start_waiting(self._timeout)
         self.slot.send(op, fields, frames, self._check)
 
     def receive(self, *, timeout: float) -> Reply:
-        self._deadline = time.monotonic() + timeout
+        self._start_waiting(timeout)
         # A request with no timeout waits for other ranks, which may need this core.
         header, frames = self.slot.receive(self._check, spin=timeout < math.inf)
-        self.is_idle = True
+        self.is_idle, self._heartbeats = True, None
         if header.op == wire.ERROR:
             raise wire.error_from(header.fields)
         return header.fields, frames
@@ -85,7 +102,25 @@ class SlotLink:
     def _check(self) -> None:
         if has_hung_up(self._socket):
             raise server_lost(self._address)
+        self._check_patience()
+
+    def _start_waiting(self, timeout: float) -> None:
+        now = time.monotonic()
+        self._deadline, self._suspicious_at = now + timeout, now + _SECONDS_BEFORE_HEARTBEATS
+        self._heartbeats = None
+
+    def _check_patience(self) -> None:
         self._check_deadline()
+        now = time.monotonic()
+        # Whoever sends a request with no timeout watches the server by other requests.
+        if self._connect is None or now < self._suspicious_at or self._deadline == math.inf:
+            return
+        try:
+            self._heartbeats = self._heartbeats or self._connect(max(self._deadline - now, 0))
+            self._heartbeats.check_alive()
+        except PeerLostError:
+            self._check_deadline()
+            raise
 
     def _check_deadline(self) -> None:
         if time.monotonic() > self._deadline:

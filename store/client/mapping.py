@@ -18,6 +18,7 @@ from .links import SlotLink
 from .shards import ServerShard, ask
 
 _RETRY_SECONDS = 0.0002
+_PROBE_SECONDS = 1.0
 
 # The arenas that views hold, by server and number.
 _arenas: "weakref.WeakValueDictionary[tuple[bytes, int], Words]" = weakref.WeakValueDictionary()
@@ -83,6 +84,7 @@ class MappedShard:
     def read(self, ids: Words, out: Floats) -> None:
         """Each row is whole and the id's own, whatever the server writes meanwhile."""
         done, deadline = 0, time.monotonic() + self._shard.timeout
+        probe_at = time.monotonic() + _PROBE_SECONDS
         while True:
             view = self.view()
             rest = ids[done:], out[done:]
@@ -96,3 +98,6 @@ class MappedShard:
                 raise WaitTimeoutError(
                     f"the table server at {self._shard.address} stopped in the middle of a write"
                 )
+            if time.monotonic() > probe_at:
+                ask(self._shard, "list", {})  # fails if the server is frozen
+                probe_at = time.monotonic() + _PROBE_SECONDS

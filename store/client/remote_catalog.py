@@ -8,7 +8,7 @@ from ..catalog import Catalog
 from ..handles import TableHandle
 from ..names import check_table_name
 from ..options import OptimizerSettings, TableOptions, flat_options
-from ..pending import settle_pending
+from ..pending import sent, settle_steps
 from .cluster import Cluster
 from .remote_table import RemoteTable
 from .restarts import find_other_parts, warn_if_uneven
@@ -55,11 +55,11 @@ class RemoteCatalog(Catalog):
 
     def drop(self, name: str) -> None:
         self.cluster.require_writable()
-        settle_pending()
         first = self._find(check_table_name(name))
         if "uid" not in first:
             self._forget(name)
             raise self._no_table(name)
+        settle_steps((first["uid"],), of_any_thread=True)
         # Shard 0 last, so that a drop that fails halfway can be repeated.
         for shards in (self.cluster.shards[1:], self.cluster.shards[:1]):
             ask_all(shards, "drop", {"uid": first["uid"]})
@@ -68,7 +68,8 @@ class RemoteCatalog(Catalog):
     def close(self) -> None:
         """The tables stay on the servers."""
         try:
-            settle_pending()
+            ours = [step for step in list(sent) if step.goes_to(self.cluster.shards[0])]
+            settle_steps({uid for step in ours for uid in step.tables}, of_any_thread=True)
         finally:
             self.cluster.do_chores()
             super().close()
@@ -116,11 +117,11 @@ class RemoteCatalog(Catalog):
 
     def _handle_for(self, descriptions: list[Fields]) -> TableHandle:
         name, table = descriptions[0]["name"], RemoteTable(self.cluster, descriptions)
-        if getattr(getattr(self._open().get(name), "backend", None), "uid", None) != table.uid:
+        if getattr(self._open().get(name), "uid", None) != table.uid:
             warn_if_uneven(table, descriptions)
         with self._lock:
             known = self._open().get(name)
-            if known is None or getattr(known.backend, "uid", None) != table.uid:
+            if known is None or known.uid != table.uid:
                 self._forget(name)
                 known = self._open()[name] = TableHandle(table)
             self.cluster.current_names.add(name)

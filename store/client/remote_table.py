@@ -1,7 +1,6 @@
 """A table whose rows are on servers. Any thread may call any method."""
 
 import functools
-import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,6 +11,7 @@ from numpy.typing import NDArray
 from ...comm.wire import Fields
 from ...core.arrays import Floats, Words
 from ...core.errors import InvalidArgumentError
+from ...core.forks import fork_safe_lock
 from ..backend import OptimizerState, RowLives, check_rows, refuse_other_state
 from ..bags import Bags
 from ..gradients import merged
@@ -40,7 +40,7 @@ class RemoteTable:
         self.name: str = first["name"]
         options, self.optimizer = parse_options(**first["options"])
         self.dim, self.cache_rows = options.dim, options.cache_rows
-        self.lock = threading.RLock()
+        self.lock = fork_safe_lock()
         # Each shard's epoch when this process last read from it. It refuses writes from before.
         self.epochs: list[int] = [each["epoch"] for each in descriptions]
         self.mapped = {

@@ -1,5 +1,6 @@
 """A process's connections to one shard, and requests to several shards at once."""
 
+import functools
 import math
 import os
 import socket
@@ -27,8 +28,11 @@ Message = tuple[str, Fields, Frames]
 
 class Shard(Protocol):
     address: str
-    owner: str  # this client, as the shard knows it
     timeout: float
+
+    @property
+    def owner(self) -> str:
+        """This process, as the shard knows it."""
 
     def acquire(self) -> Link: ...
     def release(self, link: Link, error: BaseException | None = None) -> None: ...
@@ -62,10 +66,11 @@ class ServerShard:
         on_refused: Callable[[], None],
     ) -> None:
         self._token, self.timeout, self._on_refused = token, timeout, on_refused
-        self._lifeline = Connection(address, token, SERVICE, timeout)
-        self.address, self.instance = self._lifeline.address, self._lifeline.instance
-        self._greeting, _ = self._lifeline.request("join")
-        self.owner: str = self._greeting["owner"]
+        lifeline = Connection(address, token, SERVICE, timeout)
+        self.address, self.instance = lifeline.address, lifeline.instance
+        self._greeting, _ = lifeline.request("join")
+        # By process. When its connection ends, the shard ends what that process has left open.
+        self._lifelines = {os.getpid(): (lifeline, str(self._greeting["owner"]))}
         self.identity: str = self._greeting["identity"]
         self.placement: str | None = self._greeting["placement"]
         self._idle: list[Link] = []
@@ -85,6 +90,16 @@ class ServerShard:
         _shards.add(self)
 
     @property
+    def owner(self) -> str:
+        """A forked child joins by itself, or its death would go unnoticed."""
+        pid = os.getpid()
+        if pid not in self._lifelines:
+            self.check_alive()
+            lifeline = self._connect()
+            self._lifelines.setdefault(pid, (lifeline, lifeline.request("join")[0]["owner"]))
+        return self._lifelines[pid][1]
+
+    @property
     def is_mapped(self) -> bool:
         return self._pulse is not None
 
@@ -100,7 +115,12 @@ class ServerShard:
         try:
             return self._idle.pop()
         except IndexError:
+            pass
+        try:
             link = self._new_link()
+        except PeerLostError as error:
+            self._note_loss(error)
+            raise
         self._links.add(link)
         return link
 
@@ -110,15 +130,16 @@ class ServerShard:
         if link.is_idle and self._refusal is None and len(self._idle) < _IDLE_LINKS:
             self._idle.append(link)
             return
-        if not link.is_idle and type(error) is PeerLostError:
-            self._refusal = self._refusal or PeerLostError(*error.args)
+        if not link.is_idle:
+            self._note_loss(error)
         link.close()
 
     def close(self) -> None:
         self._refusal = InvalidArgumentError("the store is closed; connect again")
         while self._idle:
             self._idle.pop().close()
-        self._lifeline.close()
+        for lifeline, _ in list(self._lifelines.values()):
+            lifeline.close()
         if self._pulse is not None:
             self._pulse.close()
 
@@ -128,16 +149,24 @@ class ServerShard:
         for link in list(self._links):
             link.close()
 
+    def _note_loss(self, error: BaseException | None) -> None:
+        if type(error) is PeerLostError:  # a timeout is not final
+            self._refusal = self._refusal or PeerLostError(*error.args)
+
     def _new_link(self) -> Link:
-        if self.is_mapped:
-            greeting = self._greeting
-            return SlotLink(self.address, greeting["socket"], greeting["ticket"], self.timeout)
-        link = Connection(self.address, self._token, SERVICE, self.timeout)
-        if link.instance != self.instance:
-            link.close()
-            self._refusal = server_lost(self.address)
-            self.check_alive()
-        return link
+        if not self.is_mapped:
+            return self._connect()
+        name, ticket = self._greeting["socket"], self._greeting["ticket"]
+        # Not a bound method, since a cycle through the idle links would keep their slots mapped.
+        connect = functools.partial(Connection, self.address, self._token, SERVICE)
+        return SlotLink(self.address, name, ticket, self.timeout, connect)
+
+    def _connect(self) -> Connection:
+        connection = Connection(self.address, self._token, SERVICE, self.timeout)
+        if connection.instance != self.instance:
+            connection.close()
+            raise server_lost(self.address)
+        return connection
 
 
 _shards: "weakref.WeakSet[ServerShard]" = weakref.WeakSet()
@@ -160,18 +189,21 @@ class Exchange:
             for shard, _ in messages:
                 self._open.append((shard, shard.acquire()))
             self.acquired_at = time.perf_counter()
-            for (_, link), (_, message) in zip(self._open, messages, strict=True):
-                link.send(*message)
+            for place, (shard, message) in enumerate(messages):
+                try:
+                    self._open[place][1].send(*message)
+                except PeerLostError as error:
+                    shard.release(self._open.pop(place)[1], error)
+                    raise
             self.sent_at = time.perf_counter()
         except BaseException:
             self._release()
             raise
 
-    def replies(self, *, patient: bool = False) -> list[Reply]:
+    def replies(self, longest: float = math.inf, *, patient: bool = False) -> list[Reply]:
         """`patient` is for requests that shards park: it has no timeout, and ends at any error."""
         replies: list[Reply] = []
         failure: SparseloomError | None = None
-        longest = math.inf
         try:
             while self._open:
                 shard, link = self._open[0]
@@ -180,7 +212,7 @@ class Exchange:
                     replies.append(link.receive(timeout=timeout))
                 except SparseloomError as error:
                     if type(error) is PeerLostError and not link.is_idle:
-                        longest = _SECONDS_AFTER_LOSS
+                        longest = min(longest, _SECONDS_AFTER_LOSS)
                     shard.release(self._open.pop(0)[1], error)
                     failure = failure or error
                     if patient or isinstance(error, WaitTimeoutError):

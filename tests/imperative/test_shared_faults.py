@@ -6,6 +6,7 @@ import os
 import signal
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -92,6 +93,11 @@ def rows():
     return kept["module"].table.lookup(IDS).unique().tolist()
 
 
+def has_contributed(address):
+    sessions = status(address)["sessions"]
+    return any(each["open_step"] == 1 and 1 not in each["waiting_for"] for each in sessions)
+
+
 def step_and_kill(pid, moment):
     """Kill at a moment of this rank's commit. Returns the error, if this rank lives to see it."""
     fired, ask_all, exchange = [], commits.ask_all, commits.Exchange
@@ -104,9 +110,10 @@ def step_and_kill(pid, moment):
 
     def contribute(messages):
         kill_at("before")
-        if moment == "between shards":
+        if moment == "between shards" and messages[0][1][0] == "contribute":
             kept["half"] = exchange(messages[:1])
-            time.sleep(0.1)
+            address = messages[0][0].address
+            eventually(lambda: has_contributed(address))
             kill_at("between shards")
         return exchange(messages)
 
@@ -223,8 +230,7 @@ def test_a_rank_that_calls_a_collective_instead_of_step_is_an_error_on_both(pair
 
 
 def step_badly_and_leave():
-    (kept["module"](IDS) * (torch.nan if sl.get_rank() else 1)).sum().backward()
-    kept["optimizer"].step()
+    step_badly()
     return error_of(sl.shutdown)
 
 
@@ -233,6 +239,52 @@ def test_shutdown_raises_the_error_of_the_last_step(pair, servers):
     for error in pair.run(step_badly_and_leave):
         assert "on rank 1, the gradient" in str(error)
     assert pair.run(rows) == [[-1.0]] * 2
+
+
+def step_without_memory_on_rank_1():
+    result_bytes = commits.result_bytes
+
+    def allocate(size):
+        if size and sl.get_rank() == 1:
+            raise MemoryError
+        return result_bytes(size)
+
+    with mock.patch.object(commits, "result_bytes", allocate):
+        return step_and_wait()
+
+
+def test_a_step_that_one_rank_has_no_memory_to_send_fails_on_all(pair, servers):
+    pair.run(join_and_step, [server.address for server in servers])
+    for error in pair.run(step_without_memory_on_rank_1):
+        assert isinstance(error, sl.OutOfMemoryError) and isinstance(error, sl.CommitError)
+    assert pair.run(step_and_wait) == [None, None]
+    assert pair.run(rows) == [[-2.0]] * 2
+
+
+def step_in_a_fork():
+    if not (pid := os.fork()):
+        os._exit(7 if "forked process cannot step" in str(error_of(step)) else 1)
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+
+def test_a_fork_cannot_step_in_the_place_of_its_rank(pair, servers):
+    pair.run(join_and_step, [server.address for server in servers])
+    assert pair.run(step_in_a_fork) == [7, 7]
+    assert pair.run(step_and_wait) == [None, None]
+    assert pair.run(rows) == [[-2.0]] * 2
+
+
+def step_badly():
+    (kept["module"](IDS) * (torch.nan if sl.get_rank() else 1)).sum().backward()
+    kept["optimizer"].step()
+
+
+def test_a_job_whose_last_step_failed_exits_with_an_error(servers):
+    with Ranks(2, None) as ranks:
+        ranks.run(join_and_step, [server.address for server in servers])
+        ranks.run(step_badly)
+        assert ranks.finish() == [1, 1]
+        assert "on rank 1, the gradient" in ranks.output(0) + ranks.output(1)
 
 
 def save_after_shutdown():

@@ -2,8 +2,8 @@
 
 import contextlib
 import itertools
-import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -13,6 +13,8 @@ from servers import TOKEN, eventually, in_background
 import sparseloom as sl
 from sparseloom.comm.connection import Connection
 from sparseloom.comm.server_process import start_server
+from sparseloom.store import sessions
+from sparseloom.store.contributions import contributions
 from sparseloom.store.stepping import Stepper
 
 pytestmark = pytest.mark.timeout(120)
@@ -64,6 +66,13 @@ def step_all(step, world=2, **options):
 def assert_moved(table, by, steps):
     assert_equal(table.lookup(IDS), -by * ONES)
     assert table.stats()["steps"] == steps
+
+
+def has_arrived(commit, rank):
+    return commit.is_done or all(
+        each["committed"] > commit.step or (each["missing"] and rank not in each["missing"])
+        for each in commit._progress()
+    )
 
 
 def status(address):
@@ -129,7 +138,7 @@ def test_the_sum_is_in_rank_order_whatever_the_arrival_order(table):
         handles = []
         for rank in order:
             handles.append(send(step, rank, 3, grads=values[rank] * ONES))
-            time.sleep(0.005)
+            eventually(partial(has_arrived, contributions._commits[handles[-1]], rank))
         for handle in handles:
             wait(handle)
     assert_moved(table, 0, 6)
@@ -159,6 +168,30 @@ def test_a_differing_repeat_is_refused_and_the_original_holds(table):
         with pytest.raises(sl.CommitError, match="rank 0 has contributed something else"):
             wait(other)
     assert_moved(table, 60, 30)
+
+
+@pytest.mark.parametrize(
+    "change", [{"grads": 5 * ONES}, {"ids": IDS + 1}, {"lr": 0.5}, {"by": 2.0}]
+)
+def test_something_new_under_an_old_step_number_is_not_acknowledged(table, change):
+    for step in range(3):
+        step_all(step)
+    for step in (0, 2):
+        with pytest.raises(sl.CommitError, match="something else, which was applied"):
+            wait(send(step, 1, 2, **change))
+    step_all(3)
+    assert_moved(table, 8, 4)
+
+
+@pytest.mark.parametrize("table", ["embedded"], indirect=True)
+def test_a_repeat_that_is_too_old_to_compare_is_refused(table, monkeypatch):
+    monkeypatch.setattr(sessions, "_REMEMBERED_CONTRIBUTIONS", 6)
+    for step in range(5):
+        step_all(step, grads=2**step * ONES)
+    wait(send(2, 1, 2, grads=4 * ONES))
+    with pytest.raises(sl.CommitError, match="too long over"):
+        wait(send(1, 1, 2, grads=2 * ONES))
+    assert_moved(table, 62, 5)
 
 
 def test_a_skipped_step_is_refused_and_the_session_goes_on(table):
@@ -225,8 +258,10 @@ def test_a_closed_session_does_not_swallow_the_steps_of_a_namesake(table):
 def test_a_rank_that_goes_wakes_the_waiters(table, abort, cause):
     step_all(0, 3)
     handles = [send(1, 0, 3), send(1, 1, 3), send(2, 0, 3)]
+    handles_sent = [contributions._commits[handle] for handle in handles]
     waiters = [in_background(wait, handle) for handle in handles]
-    time.sleep(0.05)
+    for rank in range(2):
+        eventually(partial(has_arrived, handles_sent[rank], rank))
     assert not any(waiter.done() for waiter in waiters)
     close(0, 2, 3, abort=abort)
     for waiter in waiters:

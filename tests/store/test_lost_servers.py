@@ -94,11 +94,33 @@ def test_a_reader_that_waits_for_a_row_notices_that_the_writer_has_died():
                 os.pwrite(memory.fileno(), b"\x63", place - base)
         assert table.lookup(6).tolist() == [0, 0]
         loss = in_background(time_of_loss, lambda: table.lookup(5), server.address)
-        time.sleep(0.3)
+        eventually(lambda: "list" in str(status(server)["requests"]))  # it asks if the server lives
         assert not loss.done()
         died = time.monotonic()
         kill(server)
         assert loss.result(10) > died
+
+
+@needs_shared_memory
+def test_a_frozen_server_is_lost_and_not_merely_slow():
+    def step(table):
+        module = sl.Embedding(2, table=table)
+        optimizer = sl.SparseSGD(module, 1.0)
+        module(IDS).sum().backward()
+        optimizer.step()
+        module(IDS).sum().backward()
+        return lambda: (optimizer.step(), optimizer.wait())
+
+    with started(1) as (server,), contextlib.ExitStack() as stack:
+        calls = [step(open_table(stack, [server], kind)) for kind in ("shm", "tcp")]
+        calls.append(partial(CALLS["update"], open_table(stack, [server], "shm")))
+        os.kill(server.pid, signal.SIGSTOP)
+        stack.callback(os.kill, server.pid, signal.SIGCONT)
+        os.waitpid(server.pid, os.WUNTRACED)
+        for call in [in_background(call) for call in calls]:
+            error = call.exception(100)
+            assert isinstance(error, sl.PeerLostError) and server.address in str(error)
+            assert not isinstance(error, sl.WaitTimeoutError)
 
 
 def test_several_dead_shards_take_no_longer_than_one(record_property):
@@ -141,17 +163,13 @@ def test_a_dropped_connection_never_applies_an_update_twice(three_servers):
     ):
         table, seen, done = make(store), make(direct), threading.Event()
 
-        def cut():
-            relay.cut()
-            time.sleep(0.2)
-
         for step in (1, 2):
             # The update is applied, and its reply is lost.
             relay.swallows_replies = True
             update = in_background(table.update, IDS, -ONES)
             eventually(lambda step=step: seen.stats()["steps"] == step)
             assert not update.done()
-            cut()
+            relay.cut()
             update.result(30)
 
         def update_until_done():
@@ -166,7 +184,10 @@ def test_a_dropped_connection_never_applies_an_update_twice(three_servers):
         try:
             eventually(lambda: seen.stats()["steps"] > 2)
             for _ in range(3):
-                cut()
+                relay.cut()
+                # The update that was cut, and one on the new connection.
+                goal = seen.stats()["steps"] + 2
+                eventually(lambda goal=goal: seen.stats()["steps"] >= goal, 60)
         finally:
             done.set()
         count = updates.result(30)

@@ -33,6 +33,40 @@ def test_a_forked_child_has_rows_of_its_own(run_python):
     assert printed.splitlines() == ["20001 {2.0}", "0 20000 [1.0]"]
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_fork_waits_for_a_thread_that_is_writing(run_python):
+    printed = run_python(
+        STEP
+        + """
+    import os, signal, threading
+
+    is_writing, is_forking = threading.Event(), threading.Event()
+    os.register_at_fork(before=is_forking.set)
+    other = sl.Store().create_table("other", 1)
+
+    def write():
+        # The locks are taken in both orders, so that one of them is not the fork's own.
+        with first._handle.backend.lock:
+            is_writing.set()
+            is_forking.wait()
+            with second._handle.backend.lock:
+                table.update(ids, grads)
+
+    for first, second in ((table, other), (other, table)):
+        is_writing.clear(), is_forking.clear()
+        (writer := threading.Thread(target=write)).start()
+        is_writing.wait()
+        if os.fork() == 0:
+            signal.alarm(60)
+            print(len(other), set(table.items()[1].numpy()[:, -1].tolist()), flush=True)
+            os._exit(0)
+        print(os.wait()[1], flush=True)
+        writer.join()
+    """
+    )
+    assert printed.splitlines() == ["0 {2.0}", "0", "0 {3.0}", "0"]
+
+
 def test_a_second_process_compiles_nothing(store, run_python):
     table = store.create_table("table", 2)
     table.update(range(1000), [[1, 1]] * 1000)
