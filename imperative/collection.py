@@ -1,5 +1,6 @@
 """`EmbeddingCollection`: many features in one fused lookup."""
 
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from types import MappingProxyType
@@ -78,6 +79,27 @@ class EmbeddingCollection(TableModule):
         shown = str(names) if len(names) <= 8 else f"[{names[0]!r}, ..., {names[-1]!r}]"
         tables = f"tables={len(self._tables_by_prefix())}"
         return f"{shown}, " + self._describe(f"mode={self.mode!r}", tables)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        # Beside torch's version of the module, so that the keys stay the same.
+        if (metadata := getattr(destination, "_metadata", None)) is not None:
+            metadata.setdefault(prefix[:-1], {})["features"] = self.features
+
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, metadata: Any, *rest: Any
+    ) -> None:
+        saved = metadata.get("features", [])
+        places = {name: place for place, name in enumerate(self._tables)}
+        if moved := [name for place, name in enumerate(saved) if places.get(name, place) != place]:
+            warnings.warn(
+                f"the features {moved!r:.200} were saved in the order {saved!r:.300}, and this "
+                f"collection has {self.features!r:.300}. Each table gets its own rows, but layers "
+                "that read the output by position were trained on the saved order",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+        super()._load_from_state_dict(state_dict, prefix, metadata, *rest)
 
     def _tables_by_prefix(self) -> Mapping[str, Table]:
         # Sorted, so that what a model and its optimizer saved fits any order of the features.

@@ -11,6 +11,7 @@ from ..ops.requirements import RequireZeros
 from .agreement import require_same
 from .collectives import all_reduce_mean, broadcast
 from .job import Group, get_rank, get_world_size
+from .overflow import has_unshared_overflow, note_overflow_anywhere
 from .sharing import share_tables
 from .table_module import tables_in
 
@@ -74,21 +75,24 @@ def average_gradients(module: torch.nn.Module, group: Group | None = None) -> No
     A missing gradient counts as zero, and stays missing only if it is on every rank.
     """
     _check_module(module)
-    ranks = get_world_size(group)
-    if ranks == 1:
+    if get_world_size(group) == 1:
         return
+    is_eager = not is_recording()
     for bucket in _buckets(each for each in module.parameters() if each.requires_grad):
         if any(each.grad is not None and each.grad.is_sparse for each in bucket):
             raise InvalidArgumentError(
                 "a parameter has a sparse gradient; use a sparseloom Embedding, or sparse=False"
             )
         parts = [torch.zeros_like(each) if each.grad is None else each.grad for each in bucket]
-        present = bucket[0].new_tensor([each.grad is not None for each in bucket])
-        flat = torch.cat([*(part.flatten() for part in parts), present])
+        present = [each.grad is not None for each in bucket]
+        flags = bucket[0].new_tensor([*present, is_eager and has_unshared_overflow()])
+        flat = torch.cat([*(part.flatten() for part in parts), flags])
         # A sum of half-precision gradients can overflow where their mean does not.
         flat = all_reduce_mean(flat.to(torch.promote_types(flat.dtype, torch.float32)), group)
-        *means, anywhere = flat.split([*(t.numel() for t in bucket), len(bucket)])
-        used = _used_anywhere([each.grad is not None for each in bucket], anywhere)
+        *means, anywhere, overflow = flat.split([*(t.numel() for t in bucket), len(bucket), 1])
+        if is_eager:
+            note_overflow_anywhere(overflow)
+        used = _used_anywhere(present, anywhere)
         for each, part, mean, is_used in zip(bucket, parts, means, used, strict=True):
             if is_used:
                 each.grad = part.copy_(mean.view_as(part))

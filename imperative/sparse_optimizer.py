@@ -3,10 +3,10 @@
 import copy
 import functools
 import itertools
-import math
+import operator
 import secrets
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
@@ -17,24 +17,32 @@ from ..comm.job import current_job
 from ..core.checks import check_float
 from ..core.dispatch import apply
 from ..core.errors import InvalidArgumentError
-from ..ops.gradient_scaling import ScaleGradients
 from ..ops.gradient_step import ApplyGradients, AwaitGradients, DiscardGradients
 from ..ops.job_steppers import job_stepper
 from ..ops.table_state import TableLoadState, TableState, check_state
 from ..store.options import OPTIMIZER_OPTIONS, OptimizerSettings
 from ..store.stepping import Stepper
 from .agreement import gather_values, require_same
-from .gradient_factor import GradientFactor
+from .overflow import OverflowCheck
 from .sharing import change_together, share_tables
+from .state_matching import (
+    NAMES,
+    NO_PATH,
+    ParamGroup,
+    match_groups,
+    match_names,
+    match_tables,
+    saved_names,
+)
 from .table import Table
 from .table_module import Use, tables_in
 from .tracing.context import current_capture
 
 Source: TypeAlias = torch.nn.Module | Table
 Sources: TypeAlias = Source | Iterable[Source] | Iterable[dict[str, Any]]
-ParamGroup: TypeAlias = dict[str, Any]
 
 _STATE_KEYS = ("ids", "values", "steps")
+_maximizes = operator.itemgetter("maximize")
 
 
 class _Newcomer(NamedTuple):
@@ -62,6 +70,8 @@ class SparseOptimizer(torch.optim.Optimizer):
         synchronous: bool,
     ) -> None:
         self._tables: list[list[Table]] = []
+        self._names: dict[Table, str] = {}
+        self._overflow = OverflowCheck()
         self._settings: dict[int, tuple[list[Any], OptimizerSettings]] = {}
         self._reset_state = reset_state
         self._stepped: set[Table] = set()
@@ -72,6 +82,8 @@ class SparseOptimizer(torch.optim.Optimizer):
         # Only now that every group has been accepted may a table change.
         waiting, self._unconfigured = self._unconfigured, None
         self._stepper = _new_stepper(bool(average), bool(synchronous))
+        if current_job().size > 1 and not synchronous:
+            self._overflow.listen_to_averaging()
         self._take_on(waiting)
 
     def add_param_group(self, param_group: ParamGroup) -> None:
@@ -89,7 +101,9 @@ class SparseOptimizer(torch.optim.Optimizer):
             self._take_on(waiting)
         else:
             self._unconfigured += waiting
-        super().add_param_group({**param_group, "params": [_stand_in(table) for table in tables]})
+        super().add_param_group({**param_group, "params": list(map(self._stand_in, tables))})
+        for table, use in tables.items():
+            self._names[table] = use.path if use.has_path else NO_PATH + use.path
         self._tables.append(list(tables))
         self._all_references = _references(self._all_tables())
 
@@ -100,31 +114,50 @@ class SparseOptimizer(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every table that has a recorded gradient: all of them, or on an error none.
 
-        With tables on servers it returns at once. The next table operation, or `wait()`, waits for
-        the step and raises its error. In a job every rank calls it, with or without gradients.
+        With tables on servers it returns at once. This thread's next use of the tables, or
+        `wait()`, waits for the step and raises its error. In a job every rank calls it, with or
+        without gradients.
         """
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
         # `GradScaler` sets `found_inf` and `grad_scale` around its call.
-        skip = hasattr(self, "found_inf") and bool(self.found_inf or self._has_overflow())
-        scale = getattr(self, "grad_scale", None)
+        if hasattr(self, "found_inf"):
+            self._scaled_step(self.found_inf)
+        else:
+            self._step(False)
+        return loss
+
+    def _scaled_step(self, found_inf: torch.Tensor | None) -> None:
+        try:
+            skip = bool(found_inf) or self._overflow.finds_overflow()
+            self._step(skip)
+            # One rank's overflow skips the step for all, so the step's outcome tells the others.
+            is_shared = self._stepper.is_synchronous
+            self._overflow.end_step(skip or (is_shared and self._stepper.was_skipped()))
+        except BaseException:
+            # The scaler would leave them, and multiply this scale into its next one.
+            del self.found_inf  # type: ignore[attr-defined]
+            vars(self).pop("grad_scale", None)
+            raise
+
+    def _step(self, skip: bool) -> None:
         self._stepper.before_step = weakref.WeakMethod(self._follow_all_settings)
         if capture := current_capture():
             capture.begin_step(self)
             capture.watch_value(lambda: [group["maximize"] for group in self.param_groups])
-            rates = capture.read_on_each_call(self._rates)
+            inputs = [capture.read_on_each_call(self._rates)]
         else:
-            rates = torch.from_numpy(np.array(self._rates(), np.float64))
-        for group, tables in zip(self.param_groups, self._tables, strict=True):
-            if scale is not None or group["maximize"]:
+            inputs = [torch.from_numpy(np.array(self._rates(), np.float64))]
+        scale = getattr(self, "grad_scale", None)
+        if scale is not None or any(map(_maximizes, self.param_groups)):
+            factors: list[float] = []
+            for group, tables in zip(self.param_groups, self._tables, strict=True):
                 factor = (-1 if group["maximize"] else 1) / (1 if scale is None else float(scale))
-                apply(
-                    ScaleGradients(_references(tables)), torch.tensor(factor, dtype=torch.float32)
-                )
-        apply(ApplyGradients(self._all_references, self._stepper.key, skip), rates)
-        return loss
+                factors += [factor] * len(tables)
+            inputs.append(torch.tensor(factors, dtype=torch.float32, device="cpu"))
+        apply(ApplyGradients(self._all_references, self._stepper.key, skip), *inputs)
 
     @staticmethod
     def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
@@ -147,11 +180,11 @@ class SparseOptimizer(torch.optim.Optimizer):
 
     def wait(self) -> None:
         """Return when the last step is visible everywhere, or raise its error."""
-        apply(AwaitGradients())
+        apply(AwaitGradients(self._all_references))
 
     def state_dict(self) -> dict[str, Any]:
-        """The settings, and for each table a copy of its rows' state: `ids`, `values`, `steps`."""
-        saved = super().state_dict()
+        """The settings, the tables' names, and a copy of their state: `ids`, `values`, `steps`."""
+        saved = self._with_names(super().state_dict())
         saved["optimizer"] = self._kind
         saved["state"] = {
             number: dict(zip(_STATE_KEYS, apply(TableState(table._reference)), strict=True))
@@ -161,23 +194,32 @@ class SparseOptimizer(torch.optim.Optimizer):
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load what `state_dict()` gave, before or after the model's own state dict."""
-        groups = state_dict.get("param_groups", [])
-        found = state_dict.get("optimizer"), [len(group["params"]) for group in groups]
-        wanted = self._kind, [len(tables) for tables in self._tables]
-        if found != wanted:
+        """Load what `state_dict()` gave, before or after the model's own state dict.
+
+        Tables are matched by their paths in the model. Those that only one side has are left out,
+        with a warning.
+        """
+        if (kind := state_dict.get("optimizer")) != self._kind:
             raise InvalidArgumentError(
-                f"the state dict is of the sparse optimizer {found[0]!r} with {found[1]} tables "
-                f"in its groups, and this one is {wanted[0]!r} with {wanted[1]}"
+                f"the state dict is of the sparse optimizer {kind!r}, "
+                f"and this one is {self._kind!r}"
             )
-        loads = []
+        saved = state_dict["param_groups"]
+        names, states = saved_names(saved), {}
+        for place, number in enumerate(number for group in saved for number in group["params"]):
+            if number in state_dict["state"]:
+                states[place] = [state_dict["state"][number][key] for key in _STATE_KEYS]
+                check_state(*states[place])
+        aligned = [len(group["params"]) for group in saved] == list(map(len, self._tables))
+        ids = {place: state[0] for place, state in states.items()}
+        places = match_tables(names, ids, self._names, aligned)
+        groups, loads = self._groups_from(saved, places), []
         for group, tables in zip(groups, self._tables, strict=True):
             settings = self._parse(group)
-            for number, table in zip(group["params"], tables, strict=True):
-                if number in state_dict["state"]:
-                    ids, values, steps = (state_dict["state"][number][key] for key in _STATE_KEYS)
-                    check_state(ids, values, steps, settings.state_width(table.dim))
-                    loads.append((table, settings, (ids, values, steps)))
+            for table in tables:
+                if state := states.get(places.get(table, -1)):
+                    check_state(state[0], state[1], state[2], settings.state_width(table.dim))
+                    loads.append((table, settings, state))
         self._configure([(table, settings) for table, settings, _ in loads])
 
         def load() -> None:
@@ -190,16 +232,34 @@ class SparseOptimizer(torch.optim.Optimizer):
 
     def _settings_dict(self) -> dict[str, Any]:
         """`state_dict()` without the rows' state, which a checkpoint saves with the rows."""
-        return {"param_groups": super().state_dict()["param_groups"]}
+        return {"param_groups": self._with_names(super().state_dict())["param_groups"]}
+
+    def _with_names(self, saved: dict[str, Any]) -> dict[str, Any]:
+        for group, tables in zip(saved["param_groups"], self._tables, strict=True):
+            group[NAMES] = [self._names[table] for table in tables]
+        return saved
 
     def _load_settings(self, settings: dict[str, Any]) -> None:
-        for group in settings["param_groups"]:
+        """The groups have the right sizes."""
+        saved, tables = settings["param_groups"], list(self._all_tables())
+        found = match_names(saved_names(saved), list(self._names.values()))
+        is_whole = len(found) == len(tables)
+        places = {table: found[n] if is_whole else n for n, table in enumerate(tables)}
+        groups = self._groups_from(saved, places)
+        for group in groups:
             self._parse(group)
-        super().load_state_dict({"state": {}, "param_groups": settings["param_groups"]})
+        super().load_state_dict({"state": {}, "param_groups": groups})
+
+    def _groups_from(
+        self, saved: list[ParamGroup], places: Mapping[Table, int]
+    ) -> list[ParamGroup]:
+        keys = ["lr", "maximize", *self._option_names()]
+        return match_groups(saved, zip(self.param_groups, self._tables, strict=True), places, keys)
 
     def __getstate__(self) -> dict[str, Any]:
         own = {
             "_tables": self._tables,
+            "_names": [self._names[table] for table in self._all_tables()],
             "_reset_state": self._reset_state,
             "_stepper": self._stepper,
             "_stepped": self._stepped,
@@ -208,17 +268,24 @@ class SparseOptimizer(torch.optim.Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._all_references = _references(self._all_tables())
+        if "_tables" not in state:  # torch's `load_state_dict` comes here too
+            return
+        names = state.get("_names", itertools.repeat(""))
+        self._names = dict(zip(self._all_tables(), names, strict=False))
+        self._overflow, self._all_references = OverflowCheck(), _references(self._all_tables())
         for group, tables in zip(self.param_groups, self._tables, strict=True):
-            group["params"] = [_stand_in(table) for table in tables]
+            group["params"] = list(map(self._stand_in, tables))
 
     def _all_tables(self) -> Iterator[Table]:
         return itertools.chain.from_iterable(self._tables)
 
-    def _has_overflow(self) -> bool:
-        """Clipping may spread a dense NaN to the tables after `GradScaler` has checked them."""
-        gradients = (table._handle.gradient for table in self._all_tables())
-        return any(each.recorded and not math.isfinite(each.factor[0]) for each in gradients)
+    def _stand_in(self, table: Table) -> torch.Tensor:
+        """A table's entry in `param_groups`. Its `.grad` is the factor of the recorded gradient, so
+        `GradScaler` unscales that gradient and finds overflow in it, as for a parameter."""
+        table._handle.unclaimed_passes = None
+        stand_in = torch.zeros(1, dtype=torch.float32, device="cpu")
+        stand_in.grad = self._overflow.stand_in_grad(table._handle.gradient)
+        return stand_in
 
     def _option_names(self) -> list[str]:
         return ["weight_decay", *OPTIMIZER_OPTIONS[self._kind]]
@@ -287,7 +354,9 @@ def _find_tables(sources: Any) -> dict[Table, Use]:
     found: dict[Table, Use] = {}
     for source in _as_list(sources):
         tables = (
-            {source: Use(source.name, True)} if isinstance(source, Table) else tables_in(source)
+            {source: Use(source.name, True, False)}
+            if isinstance(source, Table)
+            else tables_in(source)
         )
         for table, use in tables.items():
             if table not in found or use.is_trained:
@@ -302,16 +371,6 @@ def _find_tables(sources: Any) -> dict[Table, Use]:
 
 def _references(tables: Iterable[Table]) -> tuple[str, ...]:
     return tuple([table._reference for table in tables])
-
-
-def _stand_in(table: Table) -> torch.Tensor:
-    """A table's entry in `param_groups`. Its `.grad` is the factor of the recorded gradient, so
-    `GradScaler` unscales that gradient, and finds overflow in it, as it does for a parameter."""
-    table._handle.unclaimed_passes = None
-    factor = torch.from_numpy(table._handle.gradient.factor)
-    stand_in = torch.zeros_like(factor)
-    stand_in.grad = GradientFactor.over(factor)
-    return stand_in
 
 
 def _new_stepper(average: bool, synchronous: bool) -> Stepper:

@@ -16,6 +16,7 @@ from ..ops.tensors import expect, to_array
 from ..store.backend import check_rows
 from .conversion import as_floats, as_ids
 from .sharing import change_together
+from .state_matching import note_row_load
 from .table import Table
 
 _KEYS = ("ids", "rows", "seed")
@@ -84,17 +85,19 @@ def load_tables(tables: Mapping[str, Table], source: dict[str, Any], prefix: str
     if _left_out.get():
         return []
     missing: list[str] = []
-    loads = []
+    loads = {}
     for own, table in tables.items():
         absent = [prefix + own + key for key in _KEYS if prefix + own + key not in source]
         if not absent or (len(absent) == len(_KEYS) and prefix + own + "weight" in source):
-            loads.append((table, _take(table, source, prefix + own)))
+            loads[table] = _take(table, source, prefix + own)
         elif len(absent) == len(_KEYS):
             missing += absent
         else:
             raise InvalidArgumentError(
                 f"the state dict has only a part of table {table.name!r}: it lacks {absent}"
             )
-    for table, load in loads:
+    for table, load in loads.items():
         change_together([table], functools.partial(_replace, *load))
+    for table in tables.values():
+        note_row_load(table, loads[table][1] if table in loads else None)
     return missing

@@ -109,6 +109,7 @@ def _count_rows(tables: Iterable[Table]) -> str:
 class Use(NamedTuple):
     path: str  # of the first module that uses the table
     is_trained: bool
+    has_path: bool  # if not, `path` is the table's own name
 
 
 def tables_in(module: torch.nn.Module) -> dict[Table, Use]:
@@ -122,6 +123,7 @@ def tables_in(module: torch.nn.Module) -> dict[Table, Use]:
     for path, each in module.named_modules():
         if isinstance(each, TableModule):
             for prefix, table in each._tables_by_prefix().items():
-                use = found.get(table) or Use(f"{path}.{prefix}".strip(".") or table.name, False)
+                whole = f"{path}.{prefix}".strip(".")
+                use = found.get(table) or Use(whole or table.name, False, bool(whole))
                 found[table] = use._replace(is_trained=use.is_trained or each.anchor.requires_grad)
     return found
