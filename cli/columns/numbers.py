@@ -36,9 +36,12 @@ def parse_numbers(text: pa.Array) -> Numbers:
     if parse_integers(*bytes_and_offsets(text), values):
         return Numbers(values, np.zeros(len(text), np.bool_))
     try:
-        present = pc.if_else(pc.equal(pc.binary_length(text), 0), pa.scalar(None, text.type), text)
+        # Not `if_else` with a null, which in older versions of pyarrow garbles a slice of text.
+        is_present = pc.binary_length(text).to_numpy() > 0
+        present = text if is_present.all() else select(text, is_present)
         present[:_TRIAL_ROWS].cast(pa.float64())
-        values = present.cast(pa.float64()).to_numpy(zero_copy_only=False)
+        values.fill(np.nan)
+        values[is_present] = present.cast(pa.float64()).to_numpy()
         return Numbers(values, np.zeros(len(text), np.bool_))
     except pa.ArrowInvalid:
         encoded = text.dictionary_encode()

@@ -184,6 +184,14 @@ def test_unclear_labels_are_refused(values, options, message):
         labels_of(values, **options)
 
 
+@pytest.mark.parametrize("last", ["7", ""])
+def test_numbers_are_read_from_their_own_part_of_a_shared_buffer(last, monkeypatch):
+    # Or it would make up for any garbage that does not happen to be digits.
+    monkeypatch.delattr("sparseloom.cli.columns.numbers._parse_spellings")
+    numbers = parse_numbers(text(["9999", "9999", "9", "8.62", "2.12", last])[3:])
+    np.testing.assert_array_equal(numbers.values, [8.62, 2.12, float(last or "nan")])
+
+
 def test_other_text_is_unreadable_not_a_number():
     numbers = parse_numbers(text(["about 5", "1.2.3", "18-25", "2024-01-31", "0x10", "1,2,3", "$"]))
     assert numbers.unreadable.all()
