@@ -50,8 +50,9 @@ def _lower(op: PullGpupsSparse, *ids: Any) -> Values:
 
 
 def _refuse_compiled_training() -> None:
-    compiler = torch.compiler
-    if torch.is_grad_enabled() and compiler.is_compiling() and not compiler.is_exporting():
+    # Not `is_compiling()`, which in torch 2.11 is false while dynamo runs an op on fake tensors.
+    is_compiling = torch._guards.CompileContext.try_get() is not None
+    if torch.is_grad_enabled() and is_compiling and not torch.compiler.is_exporting():
         raise InvalidArgumentError(
             "torch.compile would drop the push of torch.ops.sparseloom.pull_gpups_sparse; "
             "call sparseloom.pull_gpups_sparse instead, or run under torch.no_grad()"
