@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from rich.filesize import decimal
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, ProgressColumn, TimeElapsedColumn
@@ -54,15 +54,13 @@ class EpochProgress:
         self._progress.reset(self._task, description=f"epoch {epoch.number + 1}")
 
 
-def _progress(*columns: str | ProgressColumn) -> Progress:
+@contextmanager
+def _progress(*columns: str | ProgressColumn) -> Iterator[Progress]:
     console = new_console(stderr=True)
-    return Progress(
-        *columns,
-        TimeElapsedColumn(),
-        console=console,
-        transient=True,
-        disable=not console.is_terminal,
-    )
+    progress = Progress(*columns, TimeElapsedColumn(), console=console, transient=True)
+    # Not `disable=True`, with which older versions of rich still print an empty line.
+    with progress if console.is_terminal else nullcontext():
+        yield progress
 
 
 @contextmanager

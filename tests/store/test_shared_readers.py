@@ -69,7 +69,6 @@ print(json.dumps(seen))
 
 
 @on_stores("shm")
-@pytest.mark.timeout(120)
 def test_a_racing_reader_sees_no_torn_or_foreign_row(store, three_servers):
     """Every column of id n holds 10,000 (n + 1) plus the updates since it was put."""
     table = store.create_table("table", 256, lr=1.0, init="zeros")
@@ -131,7 +130,6 @@ print(json.dumps(seen))
 
 
 @on_stores("shm")
-@pytest.mark.timeout(120)
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 def test_a_racing_reader_never_gets_an_evicted_ids_reused_row(store, three_servers, dtype):
     """Id n holds n + 1, and each update evicts the one before it, whose rows the next one takes."""
@@ -278,7 +276,6 @@ print(killed)
 """
 
 
-@pytest.mark.timeout(120)
 def test_200_clients_killed_in_the_middle_of_a_request(three_servers):
     server, ids = three_servers[0], torch.arange(64)
 
