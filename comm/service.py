@@ -6,24 +6,29 @@ import secrets
 import socket
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import zmq
 
 from ..core.checks import check_int
 from ..core.errors import AuthenticationError, InvalidArgumentError, SparseloomError
-from ..core.limits import MAX_HEADER_BYTES
+from ..core.headroom import require_memory
+from ..core.limits import MAX_HEADER_BYTES, MAX_UNCONFIRMED_BYTES
 from . import wire
 from .event_loop import Callback, EventLoop, Timer, call_guarded
 from .hosts import format_address, is_loopback, parse_address
-from .sockets import MonitoredSocket
+from .pieces import SMALLEST_PIECE_BYTES, Incoming, Outgoing, Pace, Transmit
+from .sockets import MonitoredSocket, descriptor_of
+from .strangers import Strangers
 from .wire import Fields, Frame, Header, T
 
 # Disconnections this close together share one round of probes.
 _PROBE_DELAY_SECONDS = 0.1
 # A living client's libzmq thread reconnects well within this.
 _RECONNECT_GRACE_SECONDS = 0.4
+# For a client whose connection may have broken because the link was too slow for its payload.
+_SLOW_LINK_GRACE_SECONDS = 2.0
 _MESSAGES_PER_TURN = 64
 _LAST_REPLIES_LINGER_MS = 200
 _BACKLOG = 4_096
@@ -44,7 +49,7 @@ class Request:
         # Called if, before the answer, the client sends its next request or is lost.
         self.on_abandoned: Callback | None = None
         self._service = service
-        self._number = header.number
+        self._number, self._caught_up = header.number, header.caught_up
         self._came_at = time.monotonic()
         self._timer: Timer | None = None
 
@@ -66,7 +71,7 @@ class Request:
 
     def _answer(self, op: str, fields: Fields, frames: Sequence[Frame]) -> None:
         if self.is_open:
-            message = self._service._compose(op, self._number, fields, frames)
+            message = self._service._compose_answer(self, op, fields, frames)
             self._close()
             self._service._deliver_answer(self.client, message)
 
@@ -88,15 +93,23 @@ class _Client:
     """A client has one request at a time, so only its latest is remembered."""
 
     key: bytes
+    transmit: Transmit
+    pace: Pace = field(default_factory=Pace)
     number: int = 0
     # Counts signs of life, so that a client that came back between two probes is not dropped.
     heard: int = 0
+    # The request's three stages.
+    arriving: Incoming | None = None
     pending: Request | None = None
-    answer: list[Frame] | None = None
+    answer: Outgoing | None = None
+    has_payload: bool = False
 
 
 class Service(EventLoop):
-    """Listens from construction on. Fill `handlers`, then `run`."""
+    """Listens from construction on. Fill `handlers`, then `run`.
+
+    `allocate` gives the memory for a frame that comes in pieces.
+    """
 
     def __init__(
         self,
@@ -105,6 +118,7 @@ class Service(EventLoop):
         port: int = 0,
         token: str | None = None,
         max_frame_bytes: int = MAX_HEADER_BYTES,
+        allocate: Callable[[int], Frame] = bytearray,
     ) -> None:
         self._token = wire.resolve_token(token)
         port = check_int("port", port, 0, 65_535)
@@ -117,11 +131,12 @@ class Service(EventLoop):
             wire.PING: Request.reply,
         }
         self.on_client_lost: list[Callable[[bytes], object]] = []
-        self._max_frame_bytes = max_frame_bytes
+        self._max_frame_bytes, self._allocate = max_frame_bytes, allocate
         self._clients: dict[bytes, _Client] = {}
         self._is_probe_due = False
         self._context = zmq.Context()
-        self._router = MonitoredSocket(self._context, zmq.ROUTER, zmq.EVENT_DISCONNECTED)
+        events = zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED
+        self._router = MonitoredSocket(self._context, zmq.ROUTER, events)
         try:
             self.address = self._bind(host, port)
         except (OSError, UnicodeError, zmq.ZMQError) as error:
@@ -130,8 +145,9 @@ class Service(EventLoop):
                 f"cannot listen on {format_address(host, port)} ({error}); "
                 "choose an address of this machine and a free port, or port 0 for any"
             ) from None
+        self._strangers = Strangers(self, parse_address(self.address)[1], self._follow_events)
         self.watch(self._router.socket, self._read_messages)
-        self.watch(self._router.monitor, self._note_disconnections)
+        self.watch(self._router.monitor, self._follow_events)
 
     def close(self) -> None:
         self._router.close(_LAST_REPLIES_LINGER_MS)
@@ -144,7 +160,7 @@ class Service(EventLoop):
         router.ipv6 = ":" in ip
         router.backlog = _BACKLOG
         # libzmq drops a connection that announces a larger frame, before it allocates.
-        router.maxmsgsize = max(self._max_frame_bytes, MAX_HEADER_BYTES)
+        router.maxmsgsize = min(max(self._max_frame_bytes, MAX_HEADER_BYTES), MAX_UNCONFIRMED_BYTES)
         router.router_mandatory = True
         router.router_handover = True
         router.bind(f"tcp://{format_address(ip, port)}")
@@ -158,6 +174,8 @@ class Service(EventLoop):
                 return
             if parts[1:] != [wire.FILLER]:
                 self._admit(bytes(parts[0]), parts[1:])
+            if not self._router.has_message():
+                return
 
     def _admit(self, client: bytes, parts: list[memoryview]) -> None:
         number = 0
@@ -168,20 +186,23 @@ class Service(EventLoop):
             wire.check_frame_limits(header.sizes, self._max_frame_bytes)
             if header.op == wire.HELLO:
                 greeting = {"service": self.name, "max_frame_bytes": self._max_frame_bytes}
-                self._send(client, self._compose(wire.REPLY, number, greeting))
+                self._tell(client, wire.REPLY, number, greeting)
                 return
             state = self._authenticate(client, header, parts)
+            if state is None:
+                self._tell(client, wire.DROPPED, number, {})
+                return
+            if header.op in (wire.ATTACH, wire.PING):
+                # A client begins each connection with one of these.
+                self._follow_events()
+                self._strangers.discard(descriptor_of(parts[0]))
+            state.heard += 1
+            if number > state.number and header.op not in (wire.PIECE, wire.RECEIPT):
+                self._begin_request(client, state, header, frames)
+            elif number == state.number:
+                self._continue_request(client, state, header, frames)
         except SparseloomError as error:
-            self._send(client, self._compose(wire.ERROR, number, wire.error_fields(error)))
-            return
-        if state is None:
-            self._send(client, self._compose(wire.DROPPED, number, {}))
-            return
-        state.heard += 1
-        if number > state.number:
-            self._handle(state, header, Request(self, client, header, frames))
-        elif number == state.number and state.answer:
-            self._send(client, state.answer)
+            self._tell(client, wire.ERROR, number, wire.error_fields(error))
 
     def _authenticate(
         self, client: bytes, header: Header, parts: list[memoryview]
@@ -197,13 +218,52 @@ class Service(EventLoop):
                 f"set {wire.TOKEN_VARIABLE} to the token that it was started with"
             )
         if state is None and header.op == wire.ATTACH:
-            state = self._clients[client] = _Client(key)
+            state = self._clients[client] = _Client(key, partial(self._transmit, client))
         return state
 
-    def _handle(self, state: _Client, header: Header, request: Request) -> None:
+    def _begin_request(
+        self, client: bytes, state: _Client, header: Header, frames: list[memoryview]
+    ) -> None:
         if state.pending:
             state.pending._abandon()
-        state.number, state.pending, state.answer = header.number, request, None
+        state.number, state.arriving, state.pending, state.answer = header.number, None, None, None
+        size = sum(header.sizes)
+        state.has_payload = size > SMALLEST_PIECE_BYTES
+        if not header.in_pieces:
+            self._handle(state, header, Request(self, client, header, frames))
+            return
+        # Memory that nothing has been written to yet still looks free.
+        promised = sum(c.arriving.missing_bytes for c in self._clients.values() if c.arriving)
+        try:
+            require_memory(size + promised, "receiving")
+            state.arriving = Incoming(header, self._allocate)
+        except MemoryError as error:
+            server = f"the {self.name} server at {self.address}"
+            Request(self, client, header, []).fail(wire.no_room_for(size, server, error))
+        else:
+            self._confirm_arrival(client, state, state.arriving)
+
+    def _continue_request(
+        self, client: bytes, state: _Client, header: Header, frames: list[memoryview]
+    ) -> None:
+        """The message is a piece, a receipt, or the request again after a broken connection."""
+        if state.arriving:
+            if header.op == wire.PIECE:
+                state.arriving.take_piece(header.fields, frames)
+            self._confirm_arrival(client, state, state.arriving)
+        elif state.answer and header.op == wire.RECEIPT:
+            state.answer.take_receipt(header.fields, state.transmit)
+        elif state.answer and header.op != wire.PIECE:
+            state.answer.repeat(state.transmit)
+
+    def _confirm_arrival(self, client: bytes, state: _Client, arriving: Incoming) -> None:
+        arriving.confirm(state.transmit)
+        if not arriving.missing_bytes:
+            state.arriving, header = None, arriving.header
+            self._handle(state, header, Request(self, client, header, arriving.frames))
+
+    def _handle(self, state: _Client, header: Header, request: Request) -> None:
+        state.pending = request
         try:
             if header.op not in self.handlers:
                 raise InvalidArgumentError(
@@ -216,16 +276,25 @@ class Service(EventLoop):
                 _log.exception("the handler of %r failed", header.op)
             request.fail(error)
 
-    def _compose(
-        self, op: str, number: int, fields: Fields, frames: Sequence[Frame] = ()
-    ) -> list[Frame]:
-        header = Header(op, number, self.instance, wire.frame_sizes(frames), fields)
-        return [wire.encode_header(header), b"", *frames]
+    def _tell(self, client: bytes, op: str, number: int, fields: Fields) -> None:
+        """A message that is not kept, for a sender that need not be a client."""
+        self._send(client, [wire.encode_header(Header(op, number, self.instance, [], fields)), b""])
 
-    def _deliver_answer(self, client: bytes, message: list[Frame]) -> None:
+    def _compose_answer(
+        self, request: Request, op: str, fields: Fields, frames: Sequence[Frame]
+    ) -> Outgoing:
+        header = Header(op, request._number, self.instance, wire.frame_sizes(frames), fields)
+        pace = self._clients[request.client].pace
+        return Outgoing(header, tuple(frames), pace, request._caught_up)
+
+    def _deliver_answer(self, client: bytes, answer: Outgoing) -> None:
         state = self._clients[client]
-        state.pending, state.answer = None, message
-        if not self._send(client, message):
+        state.pending, state.answer = None, answer
+        state.has_payload |= answer.is_large
+        answer.start(state.transmit)
+
+    def _transmit(self, client: bytes, header: bytes, frames: Sequence[Frame]) -> None:
+        if not self._send(client, [header, b"", *frames]):
             # Its disconnection may have been noted before its first message was read.
             self._schedule_probes()
 
@@ -237,10 +306,14 @@ class Service(EventLoop):
             return error.errno == zmq.EAGAIN
         return True
 
-    def _note_disconnections(self) -> None:
-        # An event does not say whose connection ended, so every client is probed.
-        if self._router.take_events():
-            self._schedule_probes()
+    def _follow_events(self) -> None:
+        for event, descriptor in self._router.take_events():
+            if event == zmq.EVENT_ACCEPTED:
+                self._strangers.add(descriptor)
+            else:
+                self._strangers.discard(descriptor)
+                # An event does not say whose connection ended, so every client is probed.
+                self._schedule_probes()
 
     def _schedule_probes(self) -> None:
         if not self._is_probe_due:
@@ -254,7 +327,8 @@ class Service(EventLoop):
                 state.heard += 1
             else:
                 check = partial(self._drop_if_away, client, state.heard)
-                self.call_later(_RECONNECT_GRACE_SECONDS, check)
+                grace = _SLOW_LINK_GRACE_SECONDS if state.has_payload else _RECONNECT_GRACE_SECONDS
+                self.call_later(grace, check)
 
     def _drop_if_away(self, client: bytes, heard: int) -> None:
         if client not in self._clients or self._send(client, [wire.FILLER]):

@@ -4,6 +4,7 @@ A memfd has no name and no size limit of its own, and vanishes with its last hol
 """
 
 import fcntl
+import json
 import os
 import secrets
 import socket
@@ -11,9 +12,11 @@ import struct
 from collections.abc import Callable, Sequence
 
 from ..core.errors import AuthenticationError, PeerLostError
+from . import wire
 
 _POLL_SECONDS = 0.05
 _MESSAGE_BYTES = 4096
+_REFUSAL = b"\0refused: "
 
 
 def new_memory(name: str, size: int) -> int:
@@ -69,6 +72,11 @@ def hand_out(
             check()
 
 
+def refuse(connection: socket.socket, error: BaseException) -> None:
+    """Makes `receive` at the other end raise this short error."""
+    connection.send(_REFUSAL + json.dumps(wire.error_fields(error)).encode(), socket.MSG_NOSIGNAL)
+
+
 def receive(connection: socket.socket, check: Callable[[], None]) -> tuple[bytes, list[int]]:
     while True:
         try:
@@ -78,6 +86,8 @@ def receive(connection: socket.socket, check: Callable[[], None]) -> tuple[bytes
             continue
         if not message:
             raise ConnectionResetError("the other process closed its socket")
+        if message.startswith(_REFUSAL):
+            raise wire.error_from(json.loads(message.removeprefix(_REFUSAL)))
         for descriptor in descriptors:
             os.set_inheritable(descriptor, False)
         return message, descriptors

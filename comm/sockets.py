@@ -3,8 +3,9 @@
 import math
 import os
 import secrets
-import sys
+import struct
 from collections.abc import Sequence
+from typing import cast
 
 import zmq
 
@@ -17,7 +18,9 @@ HEARTBEAT_TIMEOUT_MS = 4_000
 # Plain ints, because arithmetic on pyzmq's enums costs more than sending a frame.
 _LAST_FRAME = int(zmq.DONTWAIT)
 _MORE_FRAMES = int(zmq.DONTWAIT | zmq.SNDMORE)
+_EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)
 _LONGEST_POLL_SECONDS = 3_600
+_EVENT = struct.Struct("=HI")
 
 
 class _LastingContext(zmq.Context[zmq.Socket[bytes]]):
@@ -38,6 +41,11 @@ def poll_milliseconds(seconds: float) -> int:
     return math.ceil(min(max(seconds, 0), _LONGEST_POLL_SECONDS) * 1000)
 
 
+def descriptor_of(part: memoryview) -> int:
+    """Of the TCP connection on which `MonitoredSocket.receive` got this."""
+    return cast(zmq.Frame, part.obj).get(zmq.SRCFD)
+
+
 class MonitoredSocket:
     """Reports the chosen connection `events`. For one thread at a time."""
 
@@ -45,6 +53,8 @@ class MonitoredSocket:
         self._pid = os.getpid()
         self._is_mid_send = False
         self._is_mid_receive = False
+        # pyzmq starts threads for its first uncopied frame, and later there may be no memory.
+        zmq.Frame(FILLER, copy=False)
         self.socket = context.socket(kind)
         self.socket.linger = 0
         self.socket.heartbeat_ivl = HEARTBEAT_INTERVAL_MS
@@ -64,7 +74,7 @@ class MonitoredSocket:
 
     def send(self, parts: Sequence[Frame]) -> None:
         if self._is_mid_send:
-            # Ctrl-C cut the last message short. Ended here, it is refused instead of joining this.
+            # An error cut the last message short. Ended here, it is refused and spoils no other.
             self.socket.send(FILLER, _LAST_FRAME)
         self._is_mid_send = True
         try:
@@ -91,11 +101,15 @@ class MonitoredSocket:
         self._is_mid_receive = False
         return [frame.buffer for frame in frames] or None
 
-    def take_events(self) -> list[int]:
+    def has_message(self) -> bool:
+        """Cheaper than a `receive` that finds nothing."""
+        return bool(cast(int, self.socket.get(_EVENTS)) & _READABLE)
+
+    def take_events(self) -> list[tuple[int, int]]:
+        """Each event's kind, and its value: for most kinds the connection's descriptor."""
         events = []
         while self.monitor.poll(0):
-            # An event is 2 bytes of kind and 4 of value, then a frame with the endpoint.
-            events.append(int.from_bytes(self.monitor.recv_multipart()[0][:2], sys.byteorder))
+            events.append(_EVENT.unpack(self.monitor.recv_multipart()[0]))
         return events
 
     def close(self, linger_ms: int = 0) -> None:

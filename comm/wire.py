@@ -8,6 +8,8 @@ A message is the ZeroMQ frames `header, signature, *payload`. The header is a ms
     instance  bytes      the random id of the server process
     sizes     list[int]  the bytes in each payload frame
     fields    map        the op's arguments or results
+    in_pieces bool       the payload follows in messages of its own; see `pieces.py`
+    caught_up bool       the client has the answer to its previous request
 """
 
 import hmac
@@ -21,22 +23,24 @@ from typing import Any, NamedTuple, TypeVar, cast
 import msgpack
 
 from ..core import errors
-from ..core.errors import InvalidArgumentError, SparseloomError
+from ..core.errors import InvalidArgumentError, OutOfMemoryError, SparseloomError
 from ..core.limits import MAX_FRAMES, MAX_HEADER_BYTES, MAX_HEADER_ITEMS, MAX_REASON_LENGTH
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 TOKEN_VARIABLE = "SPARSELOOM_TOKEN"
 
 HELLO, ATTACH, PING = "hello", "attach", "ping"
 REPLY, ERROR, DROPPED = "reply", "error", "dropped"
+PIECE, RECEIPT = "piece", "receipt"
 
-# Carries nothing. Servers probe with it, and clients close an interrupted message with it.
+# Carries nothing. Servers probe with it, and close a message that was cut short with it.
 FILLER = b""
 
 Fields = dict[str, Any]
 Frame = bytes | bytearray | memoryview
 T = TypeVar("T")
 REQUIRED: Any = object()
+_SIZES = list[int]
 
 _ERROR_CLASSES = {
     name: value
@@ -51,10 +55,22 @@ class Header(NamedTuple):
     instance: bytes
     sizes: list[int]
     fields: Fields
+    in_pieces: bool = False
+    caught_up: bool = False
 
 
 def encode_header(header: Header) -> bytes:
-    content = {"version": PROTOCOL_VERSION, **header._asdict()}
+    op, number, instance, sizes, fields, in_pieces, caught_up = header
+    content = {
+        "version": PROTOCOL_VERSION,
+        "op": op,
+        "number": number,
+        "instance": instance,
+        "sizes": sizes,
+        "fields": fields,
+        "in_pieces": in_pieces,
+        "caught_up": caught_up,
+    }
     try:
         data: bytes = msgpack.packb(content, unicode_errors="backslashreplace")
     except (TypeError, ValueError, OverflowError) as error:
@@ -88,8 +104,10 @@ def decode_header(data: Frame) -> Header:
         read_field(content, "op", str),
         read_field(content, "number", int),
         read_field(content, "instance", bytes),
-        read_field(content, "sizes", list[int]),
+        read_field(content, "sizes", _SIZES),
         read_field(content, "fields", dict),
+        content.get("in_pieces") is True,
+        content.get("caught_up") is True,
     )
 
 
@@ -121,12 +139,13 @@ def check_frame_limits(sizes: Sequence[int], max_frame_bytes: int) -> None:
 
 
 def payload_of(header: Header, parts: Sequence[memoryview]) -> list[memoryview]:
-    """The payload frames of a whole message, which must be those that its header announces."""
+    """The payload frames of a message, which must be those that its header announces."""
+    announced = [] if header.in_pieces else header.sizes
     frames = list(parts[2:])
     sizes = [frame.nbytes for frame in frames]
-    if len(parts) < 2 or sizes != header.sizes:
+    if len(parts) < 2 or sizes != announced:
         raise InvalidArgumentError(
-            f"a message announces a signature and frames of {reprlib.repr(header.sizes)} bytes, "
+            f"a message announces a signature and frames of {reprlib.repr(announced)} bytes, "
             f"but {reprlib.repr([part.nbytes for part in parts[1:]])} follow; send it whole"
         )
     return frames
@@ -135,6 +154,8 @@ def payload_of(header: Header, parts: Sequence[memoryview]) -> list[memoryview]:
 def read_field(fields: Mapping[str, Any], name: str, kind: type[T], default: T = REQUIRED) -> T:
     """A field of exactly this type, which may be generic like `list[int]`. Nil counts as absent."""
     value = fields.get(name)
+    if type(value) is kind:
+        return value
     if value is None:
         if default is REQUIRED:
             raise InvalidArgumentError(f"a message lacks the field {name!r}; send it")
@@ -158,7 +179,8 @@ def _has_type(value: Any, kind: Any) -> bool:
         return all(
             _has_type(key, key_kind) and _has_type(item, item_kind) for key, item in value.items()
         )
-    return all(_has_type(item, kind.__args__[0]) for item in value)
+    (item_kind,) = kind.__args__
+    return {*map(type, value)} <= {item_kind} or all(_has_type(item, item_kind) for item in value)
 
 
 def join_values(values: Sequence[bytes]) -> tuple[Fields, list[bytes]]:
@@ -191,6 +213,14 @@ def error_fields(error: BaseException) -> Fields:
             return {"class": ancestor.__name__, "message": shorten(str(error))}
     name = "OutOfMemoryError" if isinstance(error, MemoryError) else "SparseloomError"
     return {"class": name, "message": shorten(f"{type(error).__name__}: {error}")}
+
+
+def no_room_for(size: int, receiver: str, cause: MemoryError) -> OutOfMemoryError:
+    """For a message that was refused unread."""
+    return OutOfMemoryError(
+        f"{receiver} has no memory for a message of {size / 2**20:,.1f} MiB; use smaller batches, "
+        f"or give it more memory ({str(cause) or 'an allocation failed'})"
+    )
 
 
 def make_error(class_name: str, message: str) -> SparseloomError:

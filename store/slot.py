@@ -10,6 +10,7 @@ advances its counter after writing a piece, and after reading any piece but the 
 copies a message out before it looks at it, so the other side cannot change it afterwards.
 """
 
+import errno
 import mmap
 import time
 from collections.abc import Callable
@@ -20,7 +21,7 @@ from ..comm import wire
 from ..comm.kernels.counters import ring, wait_for
 from ..comm.wire import Fields, Header
 from ..core.arrays import Block, address
-from ..core.errors import InvalidArgumentError
+from ..core.errors import InvalidArgumentError, OutOfMemoryError
 from ..core.limits import MAX_HEADER_BYTES, MAX_TABLE_FRAME_BYTES
 from ..core.memory import LINE_BYTES
 from ..core.recycling import result_bytes
@@ -41,7 +42,15 @@ class Slot:
     """`check` is called between sleeps of `nanoseconds`, and raises to end a wait."""
 
     def __init__(self, descriptor: int, *, is_server: bool, nanoseconds: int) -> None:
-        memory = mmap.mmap(descriptor, SLOT_BYTES)
+        self._receiver = "the table server on this host" if is_server else "this process"
+        try:
+            memory = mmap.mmap(descriptor, SLOT_BYTES)
+        except OSError as error:
+            if error.errno != errno.ENOMEM:
+                raise
+            raise OutOfMemoryError(
+                f"{self._receiver} has no memory for another connection; give it more memory"
+            ) from error
         self._words, self._data = np.frombuffer(memory, np.int64), memoryview(memory)[_START:]
         self.memory: Block = self._words.view(np.uint8)
         base = address(self._words)
@@ -79,15 +88,21 @@ class Slot:
         self._ring(len(header), total)
 
     def receive(self, check: Callable[[], object], spin: bool = True) -> tuple[Header, Frames]:
+        """A message for which there is no memory is skipped, and reads as an error message."""
         self._hear(check, spin)
         header_size, total, self.sent_at = self._words[_SIZES].tolist()
         if not 0 < header_size <= total <= _MAX_MESSAGE_BYTES:
             raise InvalidArgumentError(f"a slot announces a message of {total:,} bytes")
-        message = result_bytes(total).data
+        try:
+            message = result_bytes(total).data
+        except MemoryError as error:
+            for _ in range(_PIECE_BYTES, total, _PIECE_BYTES):
+                self._await_next_piece(check)
+            refusal = wire.no_room_for(total, self._receiver, error)
+            return Header(wire.ERROR, 0, b"", [], wire.error_fields(refusal)), []
         for start in range(0, total, _PIECE_BYTES):
             if start:
-                ring(self._own)
-                self._hear(check, True)
+                self._await_next_piece(check)
             size = min(_PIECE_BYTES, total - start)
             message[start : start + size] = self._data[:size]
         header, frames, start = wire.decode_header(message[:header_size]), [], _padded(header_size)
@@ -101,6 +116,10 @@ class Slot:
     def interrupt(self) -> None:
         """Wake this side's waiting thread, so that it runs its check."""
         ring(self._other)
+
+    def _await_next_piece(self, check: Callable[[], object]) -> None:
+        ring(self._own)
+        self._hear(check, True)
 
     def _ring(self, header_size: int, total: int) -> None:
         self._words[_SIZES] = header_size, total, time.monotonic_ns()

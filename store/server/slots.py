@@ -14,7 +14,7 @@ from collections.abc import Callable
 
 from ...comm import shared_memory, wire
 from ...comm.event_loop import EventLoop
-from ...core.errors import SparseloomError
+from ...core.errors import OutOfMemoryError, SparseloomError
 from ..messages import Request, WaitedRequest
 from ..slot import SLOT_BYTES, Slot
 from .arenas import Arenas
@@ -32,18 +32,27 @@ class _ClosedError(Exception):
 
 
 class _SlotThread(threading.Thread):
-    """Only this thread frees the slot, so that never happens while a request is being served."""
+    """Only this thread frees the slot, so that never happens while a request is being served.
+
+    It runs from construction on.
+    """
 
     def __init__(self, connection: socket.socket, dispatch: Dispatch, arenas: Arenas) -> None:
         super().__init__(name="sparseloom-slot", daemon=True)
-        self._connection, self._dispatch, self._arenas = connection.dup(), dispatch, arenas
+        self._dispatch, self._arenas = dispatch, arenas
         self._is_closed = False
-        descriptor = shared_memory.new_memory("slot", SLOT_BYTES)
-        try:
-            self._slot = Slot(descriptor, is_server=True, nanoseconds=_IDLE_NANOSECONDS)
-            self._hand_over(descriptor)
-        finally:
-            os.close(descriptor)
+        with contextlib.ExitStack() as undo:
+            descriptor = shared_memory.new_memory("slot", SLOT_BYTES)
+            try:
+                self._slot = Slot(descriptor, is_server=True, nanoseconds=_IDLE_NANOSECONDS)
+                self._connection = undo.enter_context(connection.dup())
+                # First, because a client that has its slot can no longer be refused.
+                self.start()
+                undo.callback(self.close)
+                self._hand_over(descriptor)
+            finally:
+                os.close(descriptor)
+            undo.pop_all()
 
     def close(self) -> None:
         self._is_closed = True
@@ -71,6 +80,8 @@ class _SlotThread(threading.Thread):
         queued = max(time.monotonic_ns() - self._slot.sent_at, 0) / 1e9
         if op == "arena":
             self._send_arena(request)
+        elif op == wire.ERROR:
+            request.fail(wire.error_from(request.fields))
         else:
             self._dispatch(op, request)
         while not request.wait(0.25):
@@ -138,14 +149,21 @@ class SlotServer:
             connection.close()
 
     def _hear(self, connection: socket.socket) -> None:
-        with contextlib.suppress(OSError, RuntimeError):
+        with contextlib.suppress(OSError):
             message = connection.recv(64)
             if connection not in self._threads and hmac.compare_digest(message, self.ticket):
-                thread = _SlotThread(connection, self._dispatch, self._arenas)
-                thread.start()
-                self._threads[connection] = thread
-                self._running.add(thread)
-                return
+                try:
+                    thread = _SlotThread(connection, self._dispatch, self._arenas)
+                except (MemoryError, RuntimeError) as error:  # the latter for want of a stack
+                    refusal = OutOfMemoryError(
+                        f"the table server cannot take another connection ({error}); "
+                        "free some memory on its host"
+                    )
+                    shared_memory.refuse(connection, refusal)
+                else:
+                    self._threads[connection] = thread
+                    self._running.add(thread)
+                    return
         self._loop.unwatch(connection.fileno())
         self._connections.discard(connection)
         connection.close()

@@ -15,6 +15,7 @@ from ...comm.wire import Fields, T
 from ...core.errors import InvalidArgumentError, SparseloomError
 from ...core.limits import MAX_TABLE_FRAME_BYTES
 from ...core.memory import allocate
+from ...core.recycling import result_bytes
 from ..copy_requests import CopyRequests
 from ..messages import SERVICE, Frames, Request
 from ..sessions import Sessions
@@ -57,7 +58,9 @@ class _NetworkRequest:
 
 class TableServer:
     def __init__(self, host: str = "127.0.0.1", port: int = 0, token: str | None = None) -> None:
-        self.service = service.Service(SERVICE, host, port, token, MAX_TABLE_FRAME_BYTES)
+        self.service = service.Service(
+            SERVICE, host, port, token, MAX_TABLE_FRAME_BYTES, lambda size: result_bytes(size).data
+        )
         self._token, self._traffic = token, Traffic()
         self._snapshots: Snapshots | None = None
         # A client's first connection does nothing else; its end is how we know the client's.

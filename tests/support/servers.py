@@ -1,6 +1,7 @@
 """Servers, members and a TCP relay for tests of the control plane. All stay on loopback."""
 
 import contextlib
+import queue
 import select
 import socket
 import subprocess
@@ -122,3 +123,71 @@ class Relay:
                 sink.sendall(data)
             return bool(data)
         return False
+
+
+class SlowLink:
+    """Forwards connections to a server at `rate` bytes a second, in one queue for each direction.
+
+    The queues have no limit, so whatever one client sends holds up every other's heartbeats.
+    """
+
+    def __init__(self, address, rate):
+        self.rate, self.connections, self.bytes_moved = rate, 0, 0
+        self._target = parse_address(address)
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
+        self._sockets, self._queues = [self._listener], [queue.SimpleQueue(), queue.SimpleQueue()]
+        self._ended = set()
+        for each in self._queues:
+            _in_daemon(self._deliver, each)
+        _in_daemon(self._accept)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        for each in self._queues:
+            each.put(None)
+        for each in self._sockets:
+            self._end(each)
+            each.close()
+
+    def _accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                near, far = self._listener.accept()[0], socket.create_connection(self._target)
+                self._sockets += [near, far]
+                self.connections += 1
+                _in_daemon(self._collect, near, far, self._queues[0])
+                _in_daemon(self._collect, far, near, self._queues[1])
+
+    def _collect(self, source, sink, waiting):
+        with contextlib.suppress(OSError):
+            sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+            while data := source.recv(65_536):
+                waiting.put((sink, data))
+        self._end(source)
+        self._end(sink)
+
+    def _deliver(self, waiting):
+        for sink, data in iter(waiting.get, None):
+            if sink not in self._ended:
+                time.sleep(len(data) / self.rate)
+                self.bytes_moved += len(data)
+                with contextlib.suppress(OSError):
+                    sink.sendall(data)
+
+    def _end(self, connection):
+        self._ended.add(connection)
+        with contextlib.suppress(OSError):
+            connection.shutdown(socket.SHUT_RDWR)
+
+
+def _in_daemon(function, *args):
+    threading.Thread(target=function, args=args, daemon=True).start()
+
+
+def memory_of(pid, name):
+    """A line of /proc's status, such as VmRSS, in bytes."""
+    with open(f"/proc/{pid}/status") as lines:
+        return next(1024 * int(line.split()[1]) for line in lines if line.startswith(name))
