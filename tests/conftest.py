@@ -71,6 +71,10 @@ def pytest_collection_finish():
     gc.freeze()  # or each `gc.collect()` in a test would walk all of torch
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or triton reports its objects as leaks
+
+
 @pytest.fixture(autouse=True)
 def choose_how_to_start(request, monkeypatch):
     monkeypatch.setattr(forking, "enabled", not request.node.get_closest_marker("real_start"))

@@ -6,6 +6,15 @@ are made, and once more at exit.
 
 import atexit
 import gc
+import sys
 
 gc.set_threshold(100_000)
-atexit.register(gc.freeze)
+
+
+@atexit.register
+def skip_the_last_collection():
+    # triton, which comes with CUDA builds of torch, would print its frozen objects as leaks.
+    if "triton" in sys.modules:
+        gc.unfreeze()
+    else:
+        gc.freeze()
