@@ -109,8 +109,33 @@ def separate(store: sl.Store, kind: str, size: int, target: float) -> None:
     compare(label, lambda name: SeparateEmbeddings(store, f"{name}{size}_"), batches, target)
 
 
+def guards(label: str, model: torch.nn.Module, batch: Batch) -> None:
+    """What a traced step spends on checking that its graph still holds."""
+    step: Any = training_step(model, traced=True)
+    step(*batch)
+    ((_, variant),) = step._variants
+    assert variant.fits(batch)
+    calls = {"guards": lambda _: variant.fits(batch), "step": lambda _: step(*batch)}
+    checks, whole = (1000 * each[1] for each in median_ms(calls, (1,), 9, 20).values())
+    print(f"| {label} | {checks:.0f} | {whole:.0f} | {checks / whole:.1%} | at most 10% |")
+
+
+def all_guards() -> None:
+    print("| Traced step | guards, us | step, us | share | target |\n|---|---|---|---|---|")
+    tables = sl.EmbeddingCollection(["user", "item"], DIM)
+    layers = torch.nn.Flatten(), torch.nn.Linear(2 * DIM, 1), torch.nn.Flatten(0)
+    small = torch.nn.Sequential(tables, *layers)
+    guards("two tables and a linear layer, batch 64", small, random_batches(64, 2)[0])
+    batch = (*random_batches(128, FEATURES)[0], torch.randn(128, NUMBERS))
+    guards("the demo's model, batch 128", Model(ModelName.DEEPFM, FEATURES, NUMBERS), batch)
+    many = SeparateEmbeddings(sl.Store(), "guarded")
+    guards(f"{TABLES} Embedding modules, batch 128", many, random_batches(128, TABLES)[0])
+    print()
+
+
 def main() -> None:
     tiny_op()
+    all_guards()
     print("| Training step | eager, ms | traced, ms | speed-up | target |\n|---|---|---|---|---|")
     demo(128, 1.2)
     demo(4096, 1)

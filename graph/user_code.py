@@ -6,11 +6,14 @@ from types import FrameType
 _LIBRARY = __name__.partition(".")[0]
 
 
-def is_users(frame: FrameType) -> bool:
+def is_users_module(module: str) -> bool:
     """The library's own commands count as its users."""
-    module = frame.f_globals.get("__name__", "")
     ours = module.partition(".")[0] in (_LIBRARY, "torch", "contextlib", "functools", "sympy", "")
     return not ours or module.startswith(f"{_LIBRARY}.cli.")
+
+
+def is_users(frame: FrameType) -> bool:
+    return is_users_module(frame.f_globals.get("__name__", ""))
 
 
 def users_line() -> str:

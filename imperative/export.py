@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -16,12 +17,12 @@ from ..graph.ir import Program
 from ..ops.resources import ANY_COMMIT, RANKS
 from .export_folder import GRAPH_FILE, check_replaceable, folder_at, publishing, table_file
 from .export_layout import Layout, layout_of, take_apart
-from .export_sizes import check_tiny_batches, for_any_batch
+from .export_sizes import check_tiny_batches, for_any_batch, isolated
 from .export_tables import ROW_DTYPES, write_tables
 from .table import Table, table_for
 from .table_module import tables_in
+from .tracing.arguments import Call
 from .tracing.context import refuse_in_trace
-from .tracing.trace import calling
 
 _REFUSED_WRITES = {
     RANKS: "communicates with other ranks",
@@ -89,14 +90,36 @@ def _capture_forward(
         raise InvalidArgumentError(
             "the example holds a container of a class of its own; use tuples, lists and dicts"
         )
-    call = calling(model, leaves, nesting)
-    captured = capture(call, tensors, [model], any_size=True)
+    call = Call(model, leaves, nesting)
+    captured = capture(call, tensors, [model], for_export=True)
     _refuse_outside_effects(captured.program)
     program = _without_folders(for_any_batch(captured.program, list(found)))
     graph = Graph._from_program(program).optimized()
-    check_tiny_batches(graph, call, tensors)
+    try:
+        if captured.unrepeatable is not None:
+            _check_stateless(graph, call, tensors, captured.unrepeatable.reason)
+        check_tiny_batches(graph, call, tensors)
+    finally:
+        captured.undo()  # what those calls of the model have changed
     result = pytree.tree_unflatten(captured.result, captured.result_layout)
     return graph, layout_of(result, "the model's result")
+
+
+def _check_stateless(graph: Graph, call: Call, tensors: list[torch.Tensor], reason: str) -> None:
+    """A model may count or time its calls, but an export cannot follow that in its results."""
+    first, second = (pytree.tree_leaves(isolated(graph, call, tensors)) for _ in range(2))
+    try:
+        first, second = ([e for e in each if torch.is_tensor(e)] for each in (first, second))
+        torch.testing.assert_close(first, second, equal_nan=True)
+    except AssertionError as error:
+        raise TraceError(
+            f"the model {reason}, and so gives another result on each call, which an export "
+            "cannot; do that only while self.training, or keep the state in a buffer"
+        ) from error
+    warnings.warn(
+        f"the model {reason}. The export does not: it always computes what this call did",
+        stacklevel=4,
+    )
 
 
 def _refuse_outside_effects(program: Program) -> None:

@@ -56,11 +56,11 @@ def check_tiny_batches(
     for rows in (1, 0):
         few = [tensor[:rows] if tensor.ndim else tensor for tensor in tensors]
         try:
-            leaves = pytree.tree_leaves(_isolated(graph, call, few))
+            leaves = pytree.tree_leaves(isolated(graph, call, few))
         except Exception:  # the model itself does not take such a batch
             continue
         try:
-            replayed = _isolated(graph, lambda given: graph(*given), few)
+            replayed = isolated(graph, lambda given: graph(*given), few)
             expected = tuple(leaf for leaf in leaves if isinstance(leaf, torch.Tensor))
             for found, wanted in zip(replayed, expected, strict=True):
                 loose = 0.05 if wanted.element_size() < 4 else 1e-3
@@ -73,7 +73,7 @@ def check_tiny_batches(
             ) from error
 
 
-def _isolated(
+def isolated(
     graph: Graph, call: Callable[[list[torch.Tensor]], Any], tensors: Sequence[torch.Tensor]
 ) -> Any:
     """Call without a lasting change to the arguments, the buffers or the random generator."""

@@ -18,6 +18,7 @@ from .templates import Source, Template
 
 # These change running statistics, though their schemas do not say so.
 _WRITE_UNDECLARED = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "instance_norm"}
+LSTM_LAYER = "aten.mkldnn_rnn_layer.default"
 # Stand-ins for every symbolic size. They have many divisors, for views and splits.
 _PROBE_SIZES = (720, 5040)
 
@@ -65,6 +66,21 @@ def tensors_in(result: Any) -> tuple[torch.Tensor, ...]:
     return (result,) if isinstance(result, torch.Tensor) else ()
 
 
+def _lstm_layer(*arguments: Any) -> list[torch.Tensor]:
+    """The kernel makes the workspace that its backward needs only in grad mode, which is off while
+    a graph runs its own backward pass. The last argument, which the kernel ignores, asks for it."""
+    sequence, hidden, cell = arguments[0], *arguments[5:7]
+    no_workspace = torch.empty(0, dtype=torch.uint8)
+    if not sequence.numel():  # the kernel would divide by zero, and end the process
+        output = sequence.new_empty(*sequence.shape[:2], hidden.shape[-1])
+        return [output, hidden.clone(), cell.clone(), no_workspace]
+    if not torch.is_grad_enabled():
+        arguments = tuple(each.detach() if torch.is_tensor(each) else each for each in arguments)
+    with torch.set_grad_enabled(torch.is_grad_enabled() or arguments[-1]):
+        *results, workspace = _operator(LSTM_LAYER)(*arguments)
+    return [*results, no_workspace if workspace is None else workspace]
+
+
 def _prepare(op: Aten, function: Callable[..., Any] | None = None) -> Callable[..., Any]:
     source, operator = Source(), op.operator
     arguments = list(map(source.expression, op.arguments))
@@ -73,7 +89,8 @@ def _prepare(op: Aten, function: Callable[..., Any] | None = None) -> Callable[.
             f"{source.name(str(key))}: {source.expression(value)}" for key, value in op.keywords
         )
         arguments.append(f"**{{{', '.join(pairs)}}}")
-    call = f"{source.name(function or operator._op)}({', '.join(arguments)})"
+    kernel = _lstm_layer if op.name == LSTM_LAYER else operator._op
+    call = f"{source.name(function or kernel)}({', '.join(arguments)})"
     gives_one = [str(each.type) for each in operator._schema.returns] == ["Tensor"]
     return source.function(f"({call},)" if gives_one else f"{source.name(tensors_in)}({call})")
 

@@ -3,31 +3,39 @@
 import functools
 import traceback
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 
 from ...core.errors import SparseloomError, TraceError
 from ...graph.user_code import is_users
+from .arguments import Call
 from .capture import Capture, Captured
+from .context import Unrepeatable
 
 
 def capture(
-    call: Callable[[list[torch.Tensor]], Any],
+    call: Call,
     tensors: Sequence[torch.Tensor],
     state: Sequence[object],
     *,
-    any_size: bool = False,
+    for_export: bool = False,
+    falls_back: bool = False,
 ) -> Captured:
-    """Record `call(tensors)` without its effects. `any_size` is for graphs that are never traced
-    again: a first axis of size 1 counts as a batch too, and a batch may later be 0 or 1."""
+    """Record `call(tensors)` without its effects, or raise `Unrepeatable` if it must run eagerly.
+
+    With `falls_back`, a call that cannot be traced is such a call too. An export is never traced
+    again, and cannot run eagerly: a first axis of size 1 counts as a batch, a batch may later be 0
+    or 1, and what is unrepeatable is only noted.
+    """
     # Inference tensors do not count their changes.
     with_gradients = torch.is_grad_enabled()
     with torch.inference_mode(False), torch.set_grad_enabled(with_gradients):
-        attempt = functools.partial(_attempt, call, tensors, state, any_size)
+        attempt = functools.partial(_attempt, call, tensors, state, for_export, falls_back)
         captured = attempt()
         if captured.generators:
             _refuse_seeding(captured.generators, attempt)
+        if not for_export:
+            captured.adopt()
         return captured
 
 
@@ -48,23 +56,32 @@ def _refuse_seeding(generators: dict[int, torch.Generator], again: Callable[[], 
 
 
 def _attempt(
-    call: Callable[[list[torch.Tensor]], Any],
+    call: Call,
     tensors: Sequence[torch.Tensor],
     state: Sequence[object],
-    any_size: bool,
+    for_export: bool,
+    falls_back: bool,
 ) -> Captured:
+    current = Capture(call, for_export)
     try:
         try:
-            return Capture().run(call, tensors, state, dynamic=True, any_size=any_size)
+            return current.run(tensors, state, dynamic=True)
         except (RuntimeError, TypeError, ValueError) as error:
             # Some of torch's operators, and the fields of ours, cannot take symbolic sizes.
-            if any_size or "sym" not in str(error).lower():
+            if for_export or "sym" not in str(error).lower():
                 raise
-        return Capture().run(call, tensors, state, dynamic=False, any_size=False)
+        current = Capture(call, for_export)
+        return current.run(tensors, state, dynamic=False)
     except Exception as error:
+        refusal = _pointing_at_user(error)
+        if falls_back:
+            reason = f"cannot be captured in its present state ({refusal})"
+            # Any other error may be that of a bad argument, which the eager call will raise too.
+            lasts = isinstance(error, TraceError)
+            raise (current.unrepeatable if lasts else Unrepeatable)(reason) from error
         if isinstance(error, SparseloomError) and not isinstance(error, TraceError):
             raise
-        raise _pointing_at_user(error) from error
+        raise refusal from error
 
 
 def _pointing_at_user(error: Exception) -> TraceError:

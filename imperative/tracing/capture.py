@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks
 from torch.utils import _pytree as pytree
 
 from ...core.errors import TraceError
@@ -16,13 +17,20 @@ from ...graph.ir import Program
 from ...ops.resources import RANDOM
 from ..autograd import SparseloomOp
 from ..sparse_optimizer import SparseOptimizer
-from .context import capturing
+from .arguments import Call
+from .context import Unrepeatable, capturing
 from .gradients import Gradients
 from .interception import intercepting
+from .python_state.changes import Changes
+from .python_state.guard import Guard
+from .python_state.kinds import PLAIN, is_watched_lazily, users_classes
+from .python_state.observer import PROFILED, Observer
+from .python_state.places import Contents, Watched
 from .recorder import Recorder
 from .settings import real_groups
 from .sizes import settled
-from .watching import PLAIN, Assignment, Watch
+
+_PRINTABLE = (*PLAIN, np.number, np.bool_)
 
 
 @dataclass
@@ -41,8 +49,13 @@ class Captured:
     ran_backward: bool
     attached: list[int]  # the leaves that needed a gradient, which a replay cannot give them
     generators: dict[int, torch.Generator]
-    lifted: list[torch.Tensor]
-    watch: Watch
+    tensors: list[torch.Tensor]  # those that the function found outside its arguments
+    watched: list[Watched]
+    popped: list[tuple[int, Any]]
+    first_time_only: str | None  # the variable whose change keeps the graph from a second call
+    # If set, the graph is right for this call at most, and the call's changes are still in place.
+    unrepeatable: Unrepeatable | None
+    undo: Callable[[], None]
     before: list[Callable[[], object]]
     after: list[Callable[[], object]]
     optimizer_states: list[tuple[Optimizer, torch.Tensor, dict[str, Any]]]
@@ -51,14 +64,19 @@ class Captured:
         """Once nothing can refuse the capture, give optimizers the state that the graph uses."""
         for optimizer, weight, entries in self.optimizer_states:
             optimizer.state[weight].update(entries)
-            self.watch.add_container("an optimizer", optimizer.state)
-            self.watch.add_container("an optimizer", optimizer.state[weight])
-        self.watch.seal()
+        states = {id(each.state): each.state for each, _, _ in self.optimizer_states}
+        for state in [*states.values(), *(o.state[w] for o, w, _ in self.optimizer_states)]:
+            contents = Contents("an optimizer's state", state, dict)
+            contents.before = contents.now()
+            self.watched.append(contents)
 
 
 class Capture:
-    def __init__(self) -> None:
-        self.recorder, self.watch = Recorder(), Watch()
+    def __init__(self, call: Call, for_export: bool) -> None:
+        self._call, self.for_export = call, for_export
+        self.observer = Observer(call.function, insists=for_export)
+        self.recorder, self.watch = Recorder(self.observer.check), self.observer.watch
+        self._changes: Changes | None = None
         self.gradients = Gradients(self.recorder)
         self.recorder.on_lift = lambda tensor: self.gradients.track([tensor])
         self.optimizer_states: dict[
@@ -69,7 +87,7 @@ class Capture:
         self._before: list[Callable[[], object]] = []
         self._after: list[Callable[[], object]] = []
         self._scheduled: set[int] = set()
-        self._was_trained: dict[torch.Tensor, bool] = {}
+        self._postpones = False
 
     def read_on_each_call(self, read: Callable[[], Sequence[float]]) -> torch.Tensor:
         """A float64 vector that holds what `read` gives at the start of each call."""
@@ -79,13 +97,18 @@ class Capture:
             return torch.from_numpy(numbers)
 
     def watch_value(self, read: Callable[[], Any]) -> None:
-        self.watch.add_value(read)
+        self.watch.add_reading("an optimizer's settings", read)
 
     def note_setting(self, optimizer: Optimizer, name: str) -> None:
         """The function itself reads this setting, so the graph holds only for its present value."""
         if id(optimizer) in self._scheduled:
             raise TraceError(f"the function reads {name!r} after a scheduler's step; do so outside")
-        self.watch.add_value(lambda: [repr(group.get(name)) for group in real_groups(optimizer)])
+        if self.observer.is_postponed(optimizer) and users_classes(type(optimizer)):
+            self.observer.stop(f"reads `{name}` after a step that may change it; do that outside")
+        self.watch.add_reading(
+            f"{self.watch.name_of(optimizer)}.param_groups[...][{name!r}]",
+            lambda: [repr(group.get(name)) for group in real_groups(optimizer)],
+        )
 
     def begin_step(self, optimizer: Optimizer) -> None:
         if id(optimizer) in self._scheduled:
@@ -94,66 +117,121 @@ class Capture:
             )
         # Schedulers warn unless they see this.
         self._before.append(functools.partial(setattr, optimizer, "_opt_called", True))
-        if not isinstance(optimizer, SparseOptimizer):
+        if isinstance(optimizer, SparseOptimizer):
+            for hooks in _step_hooks(optimizer):  # they run now, as part of the function
+                self.watch.add_contents("an optimizer's hooks", hooks)
+            self.watch.add_reading("an optimizer's groups", lambda: len(real_groups(optimizer)))
+        else:
             self.gradients.has_stepped = True
             for group in optimizer.param_groups:
-                self.watch.add_container("an optimizer", group["params"])
+                self.watch.add_contents("an optimizer's parameters", group["params"])
 
     def defer_schedule(self, step: Any, scheduler: Any, *arguments: Any, **options: Any) -> None:
         if not all(isinstance(each, PLAIN) for each in (*arguments, *options.values())):
             raise TraceError("a scheduler's step takes a tensor; return that, and step it outside")
         self._scheduled.add(id(scheduler.optimizer))
+        self.postpone(scheduler)
         self._after.append(functools.partial(step, scheduler, *arguments, **options))
 
+    def defer_print(self, original: Any, *values: Any, **options: Any) -> None:
+        is_text = all(isinstance(each, _PRINTABLE) for each in (*values, *options.values()))
+        if self.for_export or not self.observer.is_listening():
+            original(*values, **options)
+        elif is_text and not self.observer.has_formatted:
+            self._after.append(functools.partial(original, *values, **options))
+        else:
+            self.observer.stop("calls `print` with a tensor, a size or another object")
+
+    def postpone(self, stepper: object) -> None:
+        """The graph will call this scheduler's or optimizer's own `step`."""
+        self._postpones = True
+        self.observer.postpone(stepper)
+
+    def unrepeatable(self, reason: str) -> Unrepeatable:
+        if self._changes is None or reason == PROFILED:
+            return Unrepeatable(reason)
+        return Unrepeatable(reason, Guard(self._changes.lasting()))
+
     def run(
-        self,
-        call: Callable[[list[torch.Tensor]], Any],
-        tensors: Sequence[torch.Tensor],
-        state: Sequence[object],
-        *,
-        dynamic: bool,
-        any_size: bool,
+        self, tensors: Sequence[torch.Tensor], state: Sequence[object], *, dynamic: bool
     ) -> Captured:
-        recorder = self.recorder
-        fakes = [recorder.add_input(each, dynamic, any_size) for each in tensors]
+        fakes = [self.recorder.add_input(each, dynamic, self.for_export) for each in tensors]
         try:
-            self._watch_state(state)
-            optimizers = list({each: None for each in state if isinstance(each, Optimizer)})
-            # Autocast's copies of the weights must neither enter the graph nor outlive it.
-            torch.clear_autocast_cache()
-            with intercepting(self, optimizers), capturing(self), recorder.recording():
-                leaves, layout = pytree.tree_flatten(call(fakes))
-        finally:
-            torch.clear_autocast_cache()
-            self.gradients.finish()
-            self._undo_freezing()
-            assignments, fault = self.watch.undo()
-        if fault is not None:
-            raise fault
-        self._after.append(functools.partial(_assign, assignments))
-        return self._conclude(tensors, fakes, list(map(_returnable, leaves)), layout, any_size)
+            leaves, layout = pytree.tree_flatten(self._observe(fakes, state))
+            changes = self._changes
+            assert changes is not None
+            if changes.error is not None:
+                raise changes.error
+            unrepeatable = self._settle_changes(changes)
+            results = list(map(_returnable, leaves))
+            return self._conclude(tensors, fakes, results, layout, changes, unrepeatable)
+        except BaseException as error:
+            if self._changes is None:
+                raise
+            self._changes.undo()
+            if isinstance(error, Unrepeatable) and error.is_passing:
+                raise
+            # The function may have failed only because it was stopped, or met a fake tensor.
+            reason = error.reason if isinstance(error, Unrepeatable) else self.observer.reason
+            reason = reason or (None if self._changes.error else self._changes.fault)
+            if reason and isinstance(error, (Exception, Unrepeatable)) and not self.for_export:
+                raise self.unrepeatable(reason) from None
+            raise
 
-    def _undo_freezing(self) -> None:
-        for weight, was_trained in self._was_trained.items():
-            if weight.requires_grad != was_trained:
-                self.habits.add("freezes")
-                self._after.append(functools.partial(weight.requires_grad_, not was_trained))
-                weight.requires_grad_(was_trained)
-
-    def _watch_state(self, state: Sequence[object]) -> None:
+    def _observe(self, fakes: list[Any], state: Sequence[object]) -> Any:
+        optimizers = list({each: None for each in state if isinstance(each, Optimizer)})
         for thing in state:
             if isinstance(thing, torch.nn.Module):
-                for module in thing.modules():
-                    self.watch.add_object(module)
                 self.gradients.track(thing.parameters())
-                self._was_trained |= {each: each.requires_grad for each in thing.parameters()}
-                self.watch.add_value(functools.partial(_trainable, list(thing.parameters())))
             elif isinstance(thing, torch.Tensor):
                 self.gradients.track([thing])
             elif isinstance(thing, Optimizer):
                 self.gradients.track(w for group in thing.param_groups for w in group["params"])
-            elif not isinstance(thing, torch.optim.lr_scheduler.LRScheduler):
-                self.watch.add_object(thing)
+        # A container in `state` counts only where the function uses it.
+        roots = [self._call.function, *(e for e in state if is_watched_lazily(e))]
+        dense = [each for each in optimizers if not isinstance(each, SparseOptimizer)]
+        roots += [w for each in dense for group in each.param_groups for w in group["params"]]
+        # Autocast's copies of the weights must neither enter the graph nor outlive it.
+        torch.clear_autocast_cache()
+        try:
+            with intercepting(self, optimizers), capturing(self), self.recorder.recording():
+                try:
+                    return self.observer.run(functools.partial(self._call, fakes), roots)
+                finally:
+                    self._changes = Changes(self.watch, self.observer.has_formatted)
+        finally:
+            torch.clear_autocast_cache()
+            self.gradients.finish()
+            self._undo_freezing()
+
+    def _settle_changes(self, changes: Changes) -> Unrepeatable | None:
+        """Undo the changes and have each call repeat them, or else give the reason why not."""
+        if self.for_export:
+            changes.undo()
+            reason = self.observer.reason or changes.fault
+            return Unrepeatable(reason) if reason else None
+        if self._call.changes_containers:
+            raise Unrepeatable("changes a list or dict among its arguments; change a copy")
+        if changes.fault is not None:
+            # Undoing is avoided where it can be, since another thread may have made the change.
+            if changes.has_left_stand_ins or self._postpones or self.recorder.generators:
+                raise Unrepeatable(changes.fault)
+            return self.unrepeatable(changes.fault)
+        if changes.fills_cache is not None:
+            raise Unrepeatable(f"stores a tensor in `{changes.fills_cache}`", is_passing=True)
+        changes.undo()
+        # A scheduler's or an optimizer's own code may read what the function set before its step.
+        early = self.observer.changed_early
+        self._before[:0] = changes.repeats(early)
+        self._after += changes.repeats(changes.changed - early)
+        return None
+
+    def _undo_freezing(self) -> None:
+        for weight, was_trained in self.watch.tensors:
+            if weight.is_leaf and weight.requires_grad != was_trained:
+                self.habits.add("freezes")
+                self._after.append(functools.partial(weight.requires_grad_, not was_trained))
+                weight.requires_grad_(was_trained)
 
     def _conclude(
         self,
@@ -161,7 +239,8 @@ class Capture:
         fakes: list[Any],
         leaves: list[Any],
         layout: pytree.TreeSpec,
-        any_size: bool,
+        changes: Changes,
+        unrepeatable: Unrepeatable | None,
     ) -> Captured:
         recorder, gradients = self.recorder, self.gradients
         results = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
@@ -188,7 +267,7 @@ class Capture:
             gradients.taken_stand_ins(),
             results,
             differentiable=is_differentiable,
-            any_size=any_size,
+            any_size=self.for_export,
         )
         if "rewinds" in self.habits and any(RANDOM in n.effects.writes for n in program.nodes):
             raise TraceError(
@@ -212,28 +291,21 @@ class Capture:
             ran_backward=recorder.ran_backward,
             attached=attached,
             generators=recorder.generators,
-            lifted=[tensor for tensor, _ in recorder.lifted.values()],
-            watch=self.watch,
+            tensors=list({t: None for t, _ in (*recorder.lifted.values(), *self.watch.tensors)}),
+            watched=changes.guarded,
+            popped=self._call.popped,
+            first_time_only=changes.first_time_only,
+            unrepeatable=unrepeatable,
+            undo=changes.undo,
             before=self._before,
             after=self._after,
             optimizer_states=list(self.optimizer_states.values()),
         )
 
 
-def _trainable(weights: list[torch.nn.Parameter]) -> list[object]:
-    return [
-        (
-            each.requires_grad,
-            each._backward_hooks and list(each._backward_hooks),
-            each._post_accumulate_grad_hooks and list(each._post_accumulate_grad_hooks),
-        )
-        for each in weights
-    ]
-
-
-def _assign(assignments: list[Assignment]) -> None:
-    for items, key, value in assignments:
-        items[key] = value
+def _step_hooks(optimizer: Optimizer) -> list[Any]:
+    own = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    return [*own, _global_optimizer_post_hooks]
 
 
 def _returnable(leaf: Any) -> Any:

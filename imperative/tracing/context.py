@@ -8,6 +8,18 @@ from typing import Any, Protocol
 import torch
 
 from ...core.errors import TraceError
+from .python_state.guard import Guard
+
+
+class Unrepeatable(BaseException):
+    """The call must run eagerly. This is no `Exception`, which the function might catch."""
+
+    def __init__(
+        self, reason: str, holds_while: Guard | None = None, is_passing: bool = False
+    ) -> None:
+        """`reason` continues "the function". With `is_passing`, the next call should do better."""
+        super().__init__(reason)
+        self.reason, self.holds_while, self.is_passing = reason, holds_while, is_passing
 
 
 class Tracing(Protocol):

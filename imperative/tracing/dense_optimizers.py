@@ -68,12 +68,13 @@ def record_step(capture: "Capture", optimizer: Optimizer, closure: object = None
         raise TraceError("an optimizer's closure cannot be traced; call it before step()")
     capture.begin_step(optimizer)
     fields, groups = _fields(optimizer), real_groups(optimizer)
-    capture.watch.add_value(
+    capture.watch_value(
         lambda: (_fields(optimizer), id(real_groups(optimizer)), id(optimizer.state))
     )
-    capture.watch.add_container("an optimizer", groups)
+    capture.watch.add_contents("an optimizer's groups", groups)
     used = [[each for each in group["params"] if each.grad is not None] for group in groups]
     if fields is None or any(each.is_complex() for weights in used for each in weights):
+        capture.postpone(optimizer)
         pairs = [tensor for weights in used for each in weights for tensor in (each, each.grad)]
         with torch.no_grad():
             apply(OptimizerStep(ObjectReference(optimizer)), *pairs)

@@ -1,5 +1,6 @@
 """While a function is captured, redirects the torch methods whose work is not in tensors."""
 
+import builtins
 import functools
 import inspect
 import random
@@ -128,10 +129,6 @@ def intercepting(capture: "Capture", optimizers: list[Optimizer]) -> Iterator[No
         capture.note_setting(scheduler.optimizer, "lr")
         return original(scheduler)
 
-    def note_module(module: torch.nn.Module, arguments: object) -> None:
-        if threading.get_ident() == thread:
-            capture.watch.add_object(module)
-
     def refuse_others(optimizer: Optimizer, *_: object) -> None:
         if threading.get_ident() == thread and not isinstance(optimizer, SparseOptimizer):
             raise TraceError(f"the function steps a {type(optimizer).__name__}; add it to `state`")
@@ -164,8 +161,11 @@ def intercepting(capture: "Capture", optimizers: list[Optimizer]) -> Iterator[No
         if torch.__version__ < "2.13":
             for holder, name in _PRODUCTS:
                 stack.enter_context(_replaced(holder, name, instead(keeping_sizes_open)))
+        # torch's C++ ties these to one batch size. Its Python versions round differently.
+        for name in ("lstm", "gru") if capture.for_export else ():
+            stack.enter_context(_replaced(torch._VF, name, instead(keeping_sizes_open)))
         stack.enter_context(_replaced(torch.Tensor, "grad", watched_grad))
         stack.enter_context(_replaced(torch.Tensor, "data", guarded_data))
-        stack.callback(torch.nn.modules.module.register_module_forward_pre_hook(note_module).remove)
+        stack.enter_context(_replaced(builtins, "print", instead(capture.defer_print)))
         stack.callback(register_optimizer_step_pre_hook(refuse_others).remove)
         yield

@@ -5,7 +5,7 @@ tensors and symbolic sizes. A real tensor that the function reaches, such as a p
 where it is and becomes a constant held by reference.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
@@ -26,7 +26,7 @@ from ...core.tensor_spec import TensorSpec
 from ...core.trait import trait_of
 from ...graph.ir import Node, Program, Value
 from ...graph.user_code import users_line
-from ...ops.aten import Aten, tensors_in
+from ...ops.aten import LSTM_LAYER, Aten, tensors_in
 from ...ops.requirements import RequireSizes
 from ...ops.templates import Template, literal
 from ...store.catalog import current_catalog
@@ -59,8 +59,9 @@ class Recorder(TorchDispatchMode):
 
     is_recording = True
 
-    def __init__(self) -> None:
+    def __init__(self, before_each_op: Callable[[], None]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+        self._before_each_op = before_each_op
         self.inputs: list[Value] = []
         self.ran_backward = False
         self.generators: dict[int, torch.Generator] = {}
@@ -164,6 +165,8 @@ class Recorder(TorchDispatchMode):
             raise TraceError("torch.distributed cannot be traced; use sparseloom's collectives")
         if func is aten.lift_fresh.default:
             return self._fresh_constant(args[0])
+        if str(func) == LSTM_LAYER:
+            args = (*args[:-1], torch.is_grad_enabled())
         self.ran_backward |= torch._C._current_graph_task_id() != -1
         fakes, fake_keywords = tree_map_only(torch.Tensor, self._fake, (args, kwargs))
         if func.overloadpacket in _READS_VALUES:
@@ -269,6 +272,7 @@ class Recorder(TorchDispatchMode):
         return value
 
     def _add(self, op: OpDef, inputs: list[Value], results: Sequence[torch.Tensor]) -> None:
+        self._before_each_op()
         origins = tuple(origin for origin in self._lowering if origin is not op)
         effects = trait_of(op).effects(op)
         if current_catalog() is not self._catalog and _finds_table_in_store(op, effects):

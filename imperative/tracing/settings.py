@@ -4,7 +4,7 @@ They are not guarded as a whole, since a schedule would then need a new graph fo
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch.optim import Optimizer
@@ -18,11 +18,12 @@ class _Group(dict[str, Any]):
         super().__init__(real)
         self._on_read = on_read
 
-    def _note(self, key: str) -> None:
+    def _note(self, *keys: str) -> None:
         frame = inspect.currentframe()
         reader = frame and frame.f_back and frame.f_back.f_back
-        if key != "params" and reader is not None and is_users(reader):
-            self._on_read(key)
+        for key in keys if reader is not None and is_users(reader) else ():
+            if key != "params":
+                self._on_read(key)
 
     def __getitem__(self, key: str) -> Any:
         self._note(key)
@@ -31,6 +32,18 @@ class _Group(dict[str, Any]):
     def get(self, key: str, default: Any = None, /) -> Any:
         self._note(key)
         return super().get(key, default)
+
+    def __iter__(self) -> Iterator[str]:
+        # With this defined, `dict(group)` and `{**group}` go through `__getitem__`.
+        return super().__iter__()
+
+    def items(self) -> Any:
+        self._note(*self)
+        return super().items()
+
+    def values(self) -> Any:
+        self._note(*self)
+        return super().values()
 
     def _refuse(self, *arguments: Any, **options: Any) -> None:
         raise TraceError(

@@ -45,8 +45,8 @@ def template_of(expression: Any, locate: Callable[[Any], Template]) -> Template:
 
 def settled(value: Any) -> Any:
     """The value with its symbolic sizes as numbers, which ties the graph to those sizes."""
-    if isinstance(value, tuple):
-        return tuple(map(settled, value))
+    if isinstance(value, tuple) and _has_symbols(value):
+        return (torch.Size if isinstance(value, torch.Size) else tuple)(map(settled, value))
     for symbolic, kind in zip(SYMBOLIC, (int, float, bool), strict=True):
         if isinstance(value, symbolic):
             return kind(value)

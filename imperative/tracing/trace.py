@@ -10,29 +10,13 @@ from torch.utils import _pytree as pytree
 
 from ...core.errors import InvalidArgumentError, TraceError
 from ...graph.graph import Graph
-from ..table import Table
-from .context import current_capture
-from .surroundings import watch_surroundings
+from .arguments import Call, describe
+from .budget import CaptureBudget
+from .context import Unrepeatable, current_capture
+from .python_state.guard import Guard
 from .variant import Variant
-from .watching import PLAIN
 
 _KEPT_VARIANTS = 32
-# A capture takes as long as hundreds of steps, so a function that never repeats runs eagerly.
-_MOST_MISSES_IN_A_ROW = 12
-
-
-def _describe(leaf: object) -> object:
-    """What about an argument a graph depends on, apart from a tensor's sizes."""
-    if isinstance(leaf, torch.Tensor):
-        return leaf.dtype, leaf.ndim, leaf.device, leaf.requires_grad, leaf.layout
-    if isinstance(leaf, PLAIN):
-        return type(leaf), repr(leaf)
-    if isinstance(leaf, (torch.nn.Module, torch.optim.Optimizer, Table)):
-        return leaf
-    raise TraceError(
-        f"a traced function cannot take a {type(leaf).__name__}; pass tensors and plain values, "
-        "alone or in tuples, lists and dicts"
-    )
 
 
 def _modes() -> Hashable:
@@ -51,14 +35,20 @@ class Traced:
         self.trace_count = 0
         self._function, self._state, self._optimize = function, state, optimize
         self._variants: list[tuple[object, Variant]] = []
-        self._misses = 0
+        # The conditions under which a capture has found that the function must run eagerly.
+        self._eager_cases: list[tuple[object, Guard]] = []
+        self._budget = CaptureBudget()
+        self._why_eager: str | None = None
+        self._has_warned = False
 
     @property
     def graph(self) -> Graph:
         """The graph of the latest call that had one."""
-        if not self._variants:
+        if self._variants:
+            return self._variants[0][1].graph
+        if self._why_eager is None:
             raise TraceError("there is no graph before the first call; call the function")
-        return self._variants[0][1].graph
+        raise TraceError(f"there is no graph, because the function {self._why_eager}")
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         if current_capture() is not None:
@@ -74,70 +64,87 @@ class Traced:
             places = {id(each): place for place, each in enumerate(dict.fromkeys(tensors))}
             repeats = [places[id(each)] for each in tensors]
             tensors = list(dict.fromkeys(tensors))
-        key = (layout, repeats, _modes(), *map(_describe, leaves))
+        key = (layout, repeats, _modes(), *map(describe, leaves))
         variant = self._find(key, tensors)
-        if variant is None and self._misses < _MOST_MISSES_IN_A_ROW:
-            variant = self._capture(leaves, layout, tensors, repeats)
-            self._variants = [(key, variant), *self._variants[: _KEPT_VARIANTS - 1]]
-            self.trace_count, self._misses = self.trace_count + 1, self._misses + 1
-        if variant is None:
-            warnings.warn(
-                "a traced function meets new conditions on every call, and now runs eagerly; pass "
-                "numbers that change as tensors, and use x.shape[0] in place of len(x)",
-                stacklevel=2,
-            )
-        elif variant.can_replay(tensors):
-            return variant(tensors)
-        return self._function(*arguments, **options)
+        if variant is None and not self._is_eager_case(key):
+            variant = self._capture(key, Call(self._function, leaves, layout, repeats), tensors)
+        if variant is None or not variant.can_replay(tensors):
+            return self._function(*arguments, **options)
+        for position, name in variant.popped:
+            del (*arguments, *options.values())[position][name]
+        return variant(tensors)
 
     def _find(self, key: object, tensors: list[torch.Tensor]) -> Variant | None:
         for place, (its_key, variant) in enumerate(self._variants):
             if its_key == key and variant.fits(tensors):
-                self._misses = 0
+                self._budget.note_replay()
                 if place:
                     self._variants.insert(0, self._variants.pop(place))
                 return variant
         return None
 
-    def _capture(
-        self, leaves: list[Any], layout: Any, tensors: list[torch.Tensor], repeats: list[int] | None
-    ) -> Variant:
+    def _is_eager_case(self, key: object) -> bool:
+        return any(its_key == key and guard.holds() for its_key, guard in self._eager_cases)
+
+    def _capture(self, key: object, call: Call, tensors: list[torch.Tensor]) -> Variant | None:
+        """The variant for this call, or None if the call must run eagerly."""
         from .attempts import capture  # loads sympy, which takes most of a second
 
-        state = [
-            *self._state,
-            *(leaf for leaf in leaves if not isinstance(leaf, (torch.Tensor, Table, *PLAIN))),
-        ]
-        call, places = calling(self._function, leaves, layout), repeats or range(len(tensors))
-        variables = watch_surroundings(self._function)
-        captured = capture(lambda fakes: call([fakes[place] for place in places]), tensors, state)
-        for variable in variables:
-            if variable.holds():
-                captured.watch.absorb(variable)
-            elif any(hasattr(each, "_graph_value") for each in variable.current_items()):
-                variable.undo()
-                raise TraceError(
-                    "cannot trace: the function stores a tensor in a variable outside it, which a "
-                    "graph cannot repeat; return the tensor and store it outside"
-                )
-        captured.adopt()
-        return Variant(captured, self._optimize)
+        if not self._budget.spend():
+            if not self._has_warned:
+                self._warn(self._why_unsettled(key))
+            return None
+        objects = (torch.nn.Module, torch.optim.Optimizer)
+        state = [*self._state, *(leaf for leaf in call.leaves if isinstance(leaf, objects))]
+        # A change of state must not turn a function that has been running into an error.
+        falls_back = self._why_eager is not None or self._changed_variable(key) is not None
+        try:
+            captured = capture(call, tensors, state, falls_back=falls_back)
+        except Unrepeatable as refusal:
+            stopped = refusal.with_traceback(None)
+        else:
+            variant = Variant(captured, self._optimize)
+            self.trace_count += 1
+            if captured.unrepeatable is None:
+                self._variants = [(key, variant), *self._variants[: _KEPT_VARIANTS - 1]]
+                return variant
+            # Python's part of this call has happened, so the graph does the rest, this once.
+            self._turn_eager(key, captured.unrepeatable)
+            if variant.can_replay(tensors):
+                return variant
+            captured.undo()
+            return None
+        self._turn_eager(key, stopped)
+        return None
 
+    def _turn_eager(self, key: object, refusal: Unrepeatable) -> None:
+        self._why_eager = refusal.reason
+        if refusal.holds_while is not None:
+            self._eager_cases = [
+                (key, refusal.holds_while),
+                *self._eager_cases[: _KEPT_VARIANTS - 1],
+            ]
+        if not refusal.is_passing and not self._has_warned:
+            self._warn(refusal.reason, depth=1)
 
-def calling(
-    function: Callable[..., Any], leaves: list[Any], layout: pytree.TreeSpec | None
-) -> Callable[[list[torch.Tensor]], Any]:
-    """The call with these flattened arguments, as a function of their tensors."""
+    def _changed_variable(self, key: object) -> str | None:
+        changed = (variant.changed_variable() for its, variant in self._variants if its == key)
+        return next(changed, None)
 
-    def call(tensors: list[torch.Tensor]) -> Any:
-        given = iter(tensors)
-        filled = [next(given) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
-        arguments, options = (
-            (filled, {}) if layout is None else pytree.tree_unflatten(filled, layout)
+    def _why_unsettled(self, key: object) -> str:
+        if name := self._changed_variable(key):
+            return f"uses `{name}`, which keeps changing; pass such a value as a tensor"
+        return self._why_eager or (
+            "meets new conditions on every call; pass numbers that change as tensors, and use "
+            "x.shape[0] in place of len(x)"
         )
-        return function(*arguments, **options)
 
-    return call
+    def _warn(self, reason: str, depth: int = 0) -> None:
+        self._has_warned, self._why_eager = True, reason
+        name = getattr(self._function, "__name__", type(self._function).__name__)
+        warnings.warn(
+            f"the traced function {name!r} runs eagerly, because it {reason}", stacklevel=4 + depth
+        )
 
 
 def trace(
@@ -145,11 +152,12 @@ def trace(
 ) -> Traced:
     """Run a function, such as a whole training step, as a graph with the same results.
 
-    `state` lists the modules, optimizers and other objects that it uses. The function is captured
-    again when its arguments, those, or a variable that it names itself change in a way that
-    matters; any other Python state is read once. What cannot be captured raises `TraceError`,
-    before anything has happened. A call whose arguments no graph can stand for, such as a strided
-    view that is changed in place, runs eagerly.
+    `state` lists the modules and optimizers that it trains. The function is captured again when
+    its arguments, or any Python state that it reads, change in a way that matters. If it changes
+    state that it also reads, or uses state that cannot be checked, such as an iterator or the
+    clock, it runs eagerly, with one warning that names the variable. What else cannot be captured
+    raises `TraceError`, before anything has happened. A call whose arguments no graph can stand
+    for, such as a strided view that is changed in place, runs eagerly.
     """
     if not callable(function_or_module):
         raise InvalidArgumentError(

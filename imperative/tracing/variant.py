@@ -12,6 +12,7 @@ from ...core.trait import trait_of
 from ...graph.graph import Graph
 from ...ops.aten import Aten
 from ...ops.resources import RANDOM
+from .python_state.guard import Guard
 
 if TYPE_CHECKING:
     from .capture import Captured
@@ -50,7 +51,8 @@ class Variant:
         self.graph = graph.optimized() if optimize else graph
         guard = captured.program.nodes[0].op
         self._check_sizes = trait_of(guard).prepared(guard)
-        self._lifted_kinds = _kinds(captured.lifted)
+        self._guard, self._kinds = Guard(captured.watched), _kinds(captured.tensors)
+        self.popped = captured.popped
         self._is_random = any(RANDOM in node.effects.writes for node in graph.nodes)
         self._uses_layout = any(
             isinstance(node.op, Aten) and "as_strided" in node.op.name for node in graph.nodes
@@ -69,10 +71,14 @@ class Variant:
         except SizeGuardError:
             return False
         return (
-            self._captured.watch.holds()
+            self._captured.first_time_only is None
+            and self._guard.holds()
             and all((weight.grad is not None) == had for weight, had in self._required)
-            and _kinds(self._captured.lifted) == self._lifted_kinds
+            and _kinds(self._captured.tensors) == self._kinds
         )
+
+    def changed_variable(self) -> str | None:
+        return self._guard.first_change() or self._captured.first_time_only
 
     def can_replay(self, tensors: Sequence[torch.Tensor]) -> bool:
         """The graph was made for contiguous arguments with no past in autograd."""

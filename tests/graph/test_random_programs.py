@@ -1,13 +1,21 @@
 """Random programs give the same bits eagerly, traced, optimised, and from a file."""
 
 import random
+import warnings
 from pathlib import Path
 
 import pytest
 import random_programs
 import torch
 from helpers import assert_equal
-from random_programs import STEPS, observe, program
+from random_programs import (
+    STEPS,
+    UNREPEATABLE,
+    observe,
+    observe_with_changing_state,
+    program,
+    reads_of,
+)
 
 import sparseloom as sl
 
@@ -25,6 +33,18 @@ def test_the_programs_use_every_step():
     assert {s for seed in SEEDS for s in random.Random(seed).choices(STEPS, k=30)} == set(STEPS)
 
 
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_program_follows_python_state_that_changes_between_calls(job, seed):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        expected, _ = observe_with_changing_state(seed, lambda function: function)
+        seen, traced = observe_with_changing_state(seed, sl.trace)
+    assert_equal(seen, expected)
+    is_eager = reads_of(seed)[-1] in UNREPEATABLE
+    assert sum("runs eagerly" in str(each.message) for each in caught) == is_eager
+    assert is_eager or 3 <= traced.trace_count <= 4
+
+
 def check_in_this_process(seed, expected, folder):
     optimised = sl.trace(program(seed))
 
@@ -37,7 +57,7 @@ def check_in_this_process(seed, expected, folder):
     assert_equal(observe(call_and_save), expected)
 
 
-@pytest.mark.filterwarnings("ignore:table .* gets gradients")
+@pytest.mark.filterwarnings("ignore:table .* gets gradients", "error:the traced function")
 def test_every_way_to_run_a_program_agrees(job, tmp_path, run_python):
     expected = [observe(program(seed)) for seed in SEEDS]
 

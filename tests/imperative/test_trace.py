@@ -22,6 +22,8 @@ from torch.utils.checkpoint import checkpoint
 
 import sparseloom as sl
 
+pytestmark = pytest.mark.filterwarnings("error:the traced function")
+
 
 def same_as_eager(captures):
     """Makes a test of a scenario, which must be captured that many times in all."""
@@ -127,15 +129,18 @@ def test_schedules(trace, inside):
         yield seen, [each.step() for each in schedules if not inside]
 
 
-@pytest.mark.parametrize("through_scheduler", [False, True])
+@pytest.mark.parametrize("through", ["scheduler", "group", "copy", "items"])
 @same_as_eager(captures=3)
-def test_a_rate_that_the_function_reads(trace, through_scheduler):
+def test_a_rate_that_the_function_reads(trace, through):
     dense = SGD([torch.nn.Parameter(torch.ones(1))], 1.0)
     schedule = lr_scheduler.StepLR(dense, 1)
 
     @functools.partial(trace, state=[dense, schedule])
     def scaled(x):
-        return x * (schedule.get_last_lr()[0] if through_scheduler else dense.param_groups[0]["lr"])
+        if through == "scheduler":
+            return x * schedule.get_last_lr()[0]
+        read = {"group": lambda g: g, "copy": lambda g: {**g}, "items": lambda g: dict(g.items())}
+        return x * read[through](dense.param_groups[0])["lr"]
 
     for _ in range(3):
         yield scaled(torch.ones(2)), dense.step(), schedule.step()
@@ -148,6 +153,52 @@ def test_dropout_and_batch_norm_in_train_and_eval(trace):
     for training in (True, False, True):
         job.model.train(training)
         yield from job.run(step)
+
+
+class Recurrent(torch.nn.Module):
+    def __init__(self, kind, size, **options):
+        super().__init__()
+        self.layer = kind(3, size, batch_first=True, **options)
+
+    def forward(self, rows):
+        return self.layer(rows)[0][:, -1, :3]
+
+
+RECURRENT = {
+    "lstm": lambda: Recurrent(torch.nn.LSTM, 3),
+    "deep lstm": lambda: Recurrent(torch.nn.LSTM, 2, num_layers=2, bidirectional=True, dropout=0.3),
+    "projected lstm": lambda: Recurrent(torch.nn.LSTM, 4, proj_size=3, bias=False),
+    "gru": lambda: Recurrent(torch.nn.GRU, 3),
+}
+
+
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+@pytest.mark.parametrize("name", RECURRENT)
+@same_as_eager(captures=4)
+def test_recurrent_layers(trace, name):
+    job = Job(middle=RECURRENT[name])
+    step, forward = trace(job.step, state=job.state), trace(job.model)
+    for size in (4, 4, 3):
+        yield step(random_ids(size, 2)), job.snapshot()
+    yield forward(random_ids(4, 2)).sum().backward(), job.snapshot()
+    with torch.no_grad():
+        yield forward(random_ids(4, 2))
+
+
+@pytest.mark.parametrize("name", ["deep lstm", "gru"])
+def test_recurrent_layers_export_for_any_batch(name, tmp_path):
+    model = Job(middle=RECURRENT[name]).model.eval()
+    sl.export(model, random_ids(4, 2), tmp_path / "model")
+    loaded = sl.load_model(tmp_path / "model")
+    for size in (0, 1, 7):
+        torch.testing.assert_close(loaded(ids := random_ids(size, 2)), model(ids))
+
+
+@same_as_eager(captures=1)
+def test_a_transformer_layer(trace):
+    job = Job(middle=lambda: torch.nn.TransformerEncoderLayer(3, 1, 4, batch_first=True))
+    step = trace(job.step, state=job.state)
+    yield [(step(random_ids(size, 2)), job.model[2].weight * 1) for size in (4, 3, 5)]
 
 
 @pytest.mark.parametrize("frozen", [0, 2])

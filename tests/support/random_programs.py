@@ -1,7 +1,11 @@
 """Seeded programs over tables, commits, collectives and torch's operators."""
 
+import collections
+import dataclasses
 import random
+from types import SimpleNamespace
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
@@ -97,27 +101,110 @@ class _Scope:
         self.ids, self.x, self.y = rng.choice(ids[-3:]), rng.choice(rows[-4:]), rng.choice(rows)
 
 
-def program(seed, length=30):
+@dataclasses.dataclass(slots=True)
+class Slots:
+    value: int = 1
+
+
+class PythonState:
+    """Small integers, each kept in another way."""
+
+    def __init__(self):
+        class Holder:
+            value = 1
+
+        def closed():
+            return value
+
+        def enclose(new):
+            nonlocal value
+            value = new
+
+        value, self.closed, self.enclose = 1, closed, enclose
+        self.holder, self.slots, self.pair = Holder(), Slots(), (SimpleNamespace(value=1),)
+        self.entries, self.long, self.array = {"value": 1, "unread": 0}, [0] * 299 + [1], np.ones(3)
+        self.members, self.recent = {1}, collections.deque([1], 2)
+        self.calls = self.tally = self.unread = 0
+        self.rng, self.numbers = np.random.default_rng(0), iter(range(1000))
+
+
+def _count(state):
+    state.tally += 1
+    return 1
+
+
+def _count_and_read(state):
+    state.calls += 1
+    return state.calls
+
+
+# How a program reads each kind of state, and how its caller changes that.
+GUARDED = [
+    (lambda s: s.closed(), lambda s, n: s.enclose(n)),
+    (lambda s: s.holder.value, lambda s, n: setattr(type(s.holder), "value", n)),
+    (lambda s: s.slots.value, lambda s, n: setattr(s.slots, "value", n)),
+    (lambda s: s.pair[0].value, lambda s, n: setattr(s.pair[0], "value", n)),
+    (lambda s: s.entries["value"], lambda s, n: s.entries.update(value=n)),
+    (lambda s: sum(s.long), lambda s, n: s.long.__setitem__(299, n)),
+    (lambda s: int(s.array.max()), lambda s, n: s.array.fill(n)),
+    (lambda s: len(s.members), lambda s, n: s.members.symmetric_difference_update({n})),
+    (lambda s: sum(s.recent), lambda s, n: s.recent.append(n)),
+    (_count, lambda s, n: setattr(s, "tally", n)),
+]
+UNREPEATABLE = [_count_and_read, lambda s: int(s.rng.integers(4)), lambda s: next(s.numbers)]
+
+
+def reads_of(seed):
+    """Every third program also does something that no graph can repeat."""
+    reads = [GUARDED[(3 * seed + n) % len(GUARDED)][0] for n in range(3)]
+    return [*reads, *[UNREPEATABLE[seed // 3 % len(UNREPEATABLE)]] * (seed % 3 == 2)]
+
+
+def program(seed, length=30, state=None):
+    """With `state`, that decides which of the steps run, and scales their rows."""
+
     def run(first_ids, first_rows):
         rng, ids, rows, others = random.Random(seed), [first_ids], [first_rows], []
         for number, step in enumerate(rng.choices(STEPS, k=length)):
+            if state is not None and number < len(reads):
+                value = reads[number](state)
+                rows.append(rows[-1] * value)
+                if value % 2 == 0:
+                    continue
             result = step(_Scope(rng, ids, rows, f"session {number}"))
             if isinstance(result, torch.Tensor):
                 (others, ids, rows)[result.ndim].append(result)
         _apply(None)
         return (*rows[-2:], *rng.choices(rows, k=2), ids[-1], *others)
 
+    reads = reads_of(seed)
     return run
 
 
-def observe(function):
+def observe_with_changing_state(seed, wrap):
+    """Also the program's own counts. Before every other call, one thing that it reads changes."""
+    state, rng = PythonState(), random.Random(seed)
+    function = wrap(program(seed, 10, state))
+    changes = [change for read, change in GUARDED if read in reads_of(seed)]
+    waiting = [each for change in changes for each in (None, change)]
+
+    def change_and_call(ids, rows):
+        state.unread = state.entries["unread"] = rng.random()
+        if change := waiting.pop(0):
+            change(state, rng.choice([2, 3, 4]))
+        return function(ids, rows), state.calls, state.tally
+
+    return observe(change_and_call, SIZES * 2), function
+
+
+def observe(function, sizes=SIZES):
     """The results, arguments and table contents of a few calls, in a new store."""
     torch.manual_seed(0)
     with sl.Store() as store, sl.use_store(store):
         optimizers = zip(TABLES, ("sgd", "adagrad"), strict=True)
         tables = [store.create_table(n, DIM, optimizer=o, init_scale=1.0) for n, o in optimizers]
         seen = []
-        for size in SIZES:
+        for size in sizes:
             arguments = torch.randint(6, (size,)), torch.randn(size, DIM)
             seen.append((function(*arguments), arguments, [table.items() for table in tables]))
         return seen

@@ -1,0 +1,384 @@
+"""Collects the state that a running function can see, each piece before the function touches it.
+
+A value is *reached* when the function could get hold of it. A reached container is watched whole,
+and its items are reached in turn. A reached object of a Python class reports each attribute as it
+is used. What can be neither compared nor put back, such as an iterator, stops the capture.
+"""
+
+import contextvars
+import functools
+import gc
+import math
+import os
+import random
+import types
+import weakref
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+
+from . import places
+from .kinds import (
+    CONSTANT,
+    CONTAINERS,
+    Author,
+    author_of,
+    author_of_class,
+    guards_itself,
+    impure_name,
+    is_a,
+    is_native,
+    is_stand_in,
+    native_base,
+    users_classes,
+)
+from .namespaces import Namespaces
+from .places import MISSING, Access, Contents, Place, Reading, Watched
+from .uses import Action, Step, Use
+
+# Comparing more than this on every call would cost more than a graph saves.
+_MOST_ITEMS = 1 << 15
+_BYTES_PER_ITEM = 128
+_ITEMS_PER_TENSOR = 4
+
+_SCALARS = {type(None), bool, int, float, str, bytes}
+_DICTS = (dict, OrderedDict, defaultdict, Counter)
+_RANDOM = (random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator)
+_CACHE = type(functools.cache(len))
+_VIEWS = (types.MappingProxyType, *map(type, ({}.keys(), {}.values(), {}.items())))
+_OPERATORS = (torch._ops.OpOverloadPacket, torch._ops.OperatorBase)
+# Objects that only stand for others, which these attributes hold.
+_PARTS: dict[type, tuple[str, ...]] = {
+    types.MethodType: ("__self__", "__func__"),
+    types.MethodWrapperType: ("__self__",),
+    classmethod: ("__func__",),
+    staticmethod: ("__func__",),
+    property: ("fget", "fset", "fdel"),
+    functools.cached_property: ("func",),
+    functools.partial: ("func", "args", "keywords"),
+}
+
+
+class Watch:
+    def __init__(
+        self, stop: Callable[[str], None], hook: Callable[[type], None], is_limited: bool
+    ) -> None:
+        """`hook(kind)` makes the instances of a class report their attributes."""
+        self._stop, self._hook = stop, hook
+        self.watched: dict[Hashable, Watched] = {}
+        self.reached: dict[int, tuple[Any, str]] = {}
+        self.functions: dict[int, list[types.FunctionType]] = {}  # by the id of their code
+        self.tensors: list[tuple[torch.Tensor, bool]] = []  # with their `requires_grad`
+        self.caches: list[tuple[Any, str]] = []
+        self.namespaces = Namespaces(self._use_name)
+        self._room = _MOST_ITEMS if is_limited else math.inf
+
+    def name_of(self, value: object) -> str | None:
+        return self.reached.get(id(value), (None, None))[1]
+
+    def rename(self, value: object, name: str) -> None:
+        """An object in `state` goes by its class's name, until a variable turns out to hold it."""
+        if self.name_of(value) == type(value).__name__:
+            self.reached[id(value)] = value, name
+
+    def refuse_tensors_in(self, variable: Place) -> None:
+        variable.refuses_tensors = True
+        if isinstance(contents := self.watched.get((id(variable.before),)), Contents):
+            contents.refuses_tensors = True
+
+    def add_reading(self, name: str, read: Callable[[], Any]) -> None:
+        self._add(object(), Reading(name, read))
+
+    def add_contents(self, name: str, container: Any, as_attributes: bool = False) -> Contents:
+        """Without reaching its items."""
+        key = (id(container),)
+        if key not in self.watched:
+            base = next(each for each in CONTAINERS if is_a(container, each))
+            self._add(key, Contents(name, container, base, as_attributes))
+        contents = self.watched[key]
+        assert isinstance(contents, Contents)
+        return contents
+
+    def place(self, name: str, access: Access, holder: Any, key: Any, owner: Any = None) -> Place:
+        """`owner` identifies a holder that is made anew each time, as `vars(kind)` is."""
+        identity = (id(holder if owner is None else owner), access.read, key)
+        if identity not in self.watched:
+            self._add(identity, Place(name, access, holder, key))
+        place = self.watched[identity]
+        assert isinstance(place, Place)
+        return place
+
+    def class_places(self, kind: type, name: str) -> list[Place]:
+        """Where Python looks for the attribute, up to the class that has it."""
+        order = kind.__mro__
+        owner = next((at for at, each in enumerate(order) if name in vars(each)), None)
+        # Nobody adds a default to torch's own classes, and every place costs time on each call.
+        looked_in = users_classes(kind) if owner is None else order[: owner + 1]
+        return [
+            self.place(f"{each.__name__}.{name}", places.class_entry(each), vars(each), name, each)
+            for each in looked_in
+            if not is_native(each)
+        ]
+
+    def use(self, place: Place, use: Use) -> None:
+        """The function does this with the value in the place."""
+        action = Action.READ if use.path else use.action
+        is_counted = action is Action.COUNT and type(place.before) is int
+        place.is_read |= action is not Action.WRITE and not place.may_be_written
+        place.is_only_counted &= is_counted
+        place.may_be_written |= use.changes_place
+        # What the function has put there itself was reached already, or is its own.
+        if action is not Action.WRITE and place.before is not MISSING:
+            self.follow(place.before, place.name, use)
+
+    def follow(self, value: Any, name: str, use: Use) -> None:
+        if use.path:
+            found = self._step(value, name, use.path[0])
+            if not found:
+                self.reach(value, name)
+            rest = Use(use.path[1:], use.action)
+            for place in found:
+                # A write through a class lands in that class, whichever base has the attribute.
+                self.use(place, Use() if rest.changes_place and place is not found[0] else rest)
+        elif use.action is Action.MEASURE and type(value) in (*CONTAINERS, np.ndarray):
+            if type(value) is not np.ndarray or value.ndim:
+                self.use(self.place(f"len({name})", places.LENGTH, value, None), Use())
+        elif use.action is Action.SHARE and type(value) is np.ndarray:
+            self.add_reading(name, lambda: (value.shape, value.dtype))  # a graph shares its memory
+        else:
+            self.reach(value, name)
+
+    def _step(self, value: Any, name: str, step: Step) -> list[Place]:
+        """The places that decide what the step gives, or none if the whole value does."""
+        kind, key = type(value), step.key
+        if not step.is_attribute:
+            label = f"{name}[{key!r}]"
+            if kind in _DICTS and (kind is not defaultdict or key in value):
+                return [self.place(label, places.ENTRY, value, key)]
+            is_vector = kind is np.ndarray and value.ndim == 1 and value.dtype.kind in "biufc"
+            if (kind in (list, tuple, deque) or is_vector) and type(key) is int:
+                return [self.place(label, places.ITEM, value, key)]
+            return []
+        label = f"{name}.{key}"
+        if is_a(value, types.ModuleType):
+            is_users = author_of(vars(value).get("__name__")) is Author.USER
+            if key in vars(value) or (is_users and not hasattr(kind, key)):
+                if "__getattr__" in vars(value) and is_users:
+                    self.reach(vars(value)["__getattr__"], label)
+                return [self.place(label, places.ENTRY, vars(value), key)]
+        elif kind in (types.SimpleNamespace, types.FunctionType) and not hasattr(kind, key):
+            return [self.place(label, places.ENTRY, vars(value), key)]
+        elif (
+            is_a(value, type)
+            and not hasattr(kind, key)
+            and author_of_class(kind) is not Author.USER
+        ):
+            found = self.class_places(value, key)
+            if found and not hasattr(type(found[-1].before), "__get__"):
+                return found
+        elif kind is np.ndarray and key in ("shape", "ndim", "size", "dtype"):
+            return [self.place(label, places.ATTRIBUTE, value, key)]
+        return []
+
+    def reach(self, value: Any, name: str) -> None:
+        kind = type(value)
+        if kind in _SCALARS or kind is object or id(value) in self.reached or is_stand_in(value):
+            return
+        self.reached[id(value)] = value, name
+        if is_a(value, torch.Tensor):
+            self._reach_tensor(value, name)
+        elif is_a(value, type):
+            self._reach_class(value)
+        elif is_a(value, types.ModuleType):
+            if author_of(vars(value).get("__name__")) is Author.USER:
+                self.namespaces.add(value)
+        elif kind is types.FunctionType:
+            self._reach_function(value, name)
+        elif is_a(value, types.BuiltinFunctionType):
+            if not is_a(value.__self__, types.ModuleType) and not value.__module__:
+                self.reach(value.__self__, name)
+        elif kind in _PARTS:
+            self._reach_parts(value, name)
+        elif value is not os.environ and not is_a(value, _OPERATORS):
+            self._reach_native_part(value, name)
+            if not is_native(kind):
+                self._reach_instance(value, name)
+
+    def _reach_native_part(self, value: Any, name: str) -> None:
+        base = native_base(type(value))
+        if base is object or issubclass(base, CONSTANT):
+            if hasattr(type(value), "__next__") and author_of_class(type(value)) is not Author.USER:
+                self._stop(f"uses `{name}`, an iterator, which cannot be rewound")
+        elif issubclass(base, (tuple, frozenset)):
+            self._reach_items(enumerate(base.__iter__(value)), name)
+        elif base in CONTAINERS:
+            self._reach_container(value, name)
+        elif base is types.SimpleNamespace:
+            self._reach_container(vars(value), name, as_attributes=True)
+        elif base is np.ndarray:
+            self._make_room(name, value.size * value.itemsize // _BYTES_PER_ITEM)
+            self._add(object(), places.array_reading(name, value))
+            self._reach_items(enumerate(value.flat) if value.dtype == object else (), name)
+        elif is_a(value, _RANDOM) and not is_a(value, random.SystemRandom):
+            self._add(object(), places.generator_reading(name, value))
+        elif issubclass(base, _VIEWS):
+            self.reach(gc.get_referents(value)[0], name)
+        elif base is weakref.ref:
+            self.add_reading(name, lambda: value() is None)
+            self.reach(value(), name)
+        elif base is contextvars.ContextVar:
+            self._reach_context_variable(value, name)
+        elif base is _CACHE:
+            self._reach_cache(value, name)
+        elif base is functools.partial:
+            self._reach_parts(value, name)
+        elif base.__module__ != "typing" and not _is_torchs_or_a_function(value):
+            self._stop(f"uses `{name}`, a {type(value).__name__}, whose state cannot be checked")
+
+    def _reach_parts(self, value: Any, name: str) -> None:
+        for part in next(parts for kind, parts in _PARTS.items() if is_a(value, kind)):
+            self.reach(getattr(value, part), name)
+        # The profiler does not report a call that C code makes.
+        calls_c = is_a(value, functools.partial) and is_a(value.func, types.BuiltinFunctionType)
+        if calls_c and (impure := impure_name(value.func)):
+            self._stop(f"calls `{impure}` through `{name}`")
+
+    def _reach_container(self, container: Any, name: str, as_attributes: bool = False) -> None:
+        if (id(container),) not in self.watched:
+            self._make_room(name, len(container))
+        contents = self.add_contents(name, container, as_attributes)
+        if not issubclass(contents.base, dict):
+            self._reach_items(enumerate(contents.before), name)
+            return
+        count = len(contents.before) // 2
+        keys, values = contents.before[:count], contents.before[count:]
+        self._reach_items(enumerate(keys), name)
+        self._reach_items(zip(keys, values, strict=True), name, as_attributes)
+        if contents.base is defaultdict:
+            self.reach(container.default_factory, name)
+
+    def _reach_items(
+        self, items: Iterable[tuple[Any, Any]], name: str, as_attributes: bool = False
+    ) -> None:
+        for key, item in items:
+            if type(item) not in _SCALARS:
+                self.reach(item, places.item_name(name, key, as_attributes))
+
+    def _reach_instance(self, value: Any, name: str) -> None:
+        self._hook(type(value))
+        self.reach(type(value), type(value).__name__)
+        if is_a(value, torch.nn.Module):
+            # torch takes these from `__dict__`, which reports nothing.
+            for registry in ("_parameters", "_buffers", "_modules"):
+                place = self.place(name, places.ENTRY, vars(value), registry)
+                if is_a(place.before, dict):
+                    self._reach_container(place.before, name, as_attributes=True)
+                else:
+                    self.use(place, Use())
+        elif callable(value) and guards_itself(value):  # such as another traced function
+            self.reach(getattr(value, "__wrapped__", None), name)
+
+    def reach_attributes(self, value: Any, name: str) -> None:
+        """For code that takes an object's `__dict__`, as `vars` and `copy` do."""
+        if hasattr(value, "__dict__"):
+            self._reach_container(vars(value), name, as_attributes=True)
+
+    def _reach_tensor(self, tensor: torch.Tensor, name: str) -> None:
+        """A graph holds it by reference, so its values need no guard."""
+        if is_a(tensor, FakeTensor):
+            del self.reached[id(tensor)]
+            return
+        self._make_room(name, _ITEMS_PER_TENSOR)
+        self.tensors.append((tensor, tensor.requires_grad))
+        self.reach_attributes(tensor, name)
+        for hooks in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+            if tensor.requires_grad:
+                self.use(self.place(f"{name}.{hooks}", places.ATTRIBUTE, tensor, hooks), Use())
+
+    def _reach_function(self, function: types.FunctionType, name: str) -> None:
+        """Its variables are followed when it is called, if it is the user's."""
+        if author_of(function.__globals__.get("__name__")) is Author.USER:
+            self.add_function(function)
+            self.reach_attributes(function, name)
+        else:  # a decorator, such as `torch.no_grad()`
+            for cell in function.__closure__ or ():
+                inner = places.CELL.read(cell, "", None)
+                if is_a(inner, (types.FunctionType, types.MethodType, torch.nn.Module)) or (
+                    callable(inner) and inner is getattr(function, "__wrapped__", None)
+                ):
+                    self.reach(inner, name)
+
+    def add_function(self, function: types.FunctionType) -> None:
+        known = self.functions.setdefault(id(function.__code__), [])
+        if function not in known:
+            known.append(function)
+            if type(inner := vars(function).get("__wrapped__")) is types.FunctionType:
+                self.add_function(inner)
+
+    def _reach_cache(self, cache: Any, name: str) -> None:
+        """A cached function may hand out an object that has been changed since."""
+        self.reach(cache.__wrapped__, name)
+        if author_of(cache.__module__) is Author.USER:
+            self.caches.append((cache, name))
+            self._reach_items(((..., each) for each in places.cached_results(cache)), name)
+
+    def _reach_context_variable(self, variable: Any, name: str) -> None:
+        def read(variable: Any, _: None, default: Any) -> Any:
+            try:
+                return variable.get()
+            except LookupError:
+                return default
+
+        place = self.place(
+            name, Access(read, lambda each, _, value: each.set(value)), variable, None
+        )
+        self.use(place, Use())
+        place.may_be_written = place.before is not MISSING
+
+    def _reach_class(self, kind: type) -> None:
+        users = users_classes(kind)
+        # Python calls methods such as `__call__` without asking the instance for them.
+        for member in [member for each in users for member in vars(each).values()]:
+            function = getattr(member, "__func__", None) if type(member) in _PARTS else member
+            if type(function) is types.FunctionType:
+                self.add_function(function)
+        if users and not is_native(kind):
+            self.namespaces.add(kind)
+            if not issubclass(kind, torch.Tensor):
+                self._hook(kind)
+
+    def _use_name(self, namespace: Any, key: str, may_be_written: bool) -> None:
+        if is_a(namespace, type):
+            found = self.class_places(namespace, key)
+        else:
+            label = f"{self.name_of(namespace)}.{key}"
+            found = [self.place(label, places.ENTRY, vars(namespace), key)]
+        for place in found:
+            self.use(place, Use())
+            place.may_be_written |= may_be_written
+
+    def _make_room(self, name: str, items: int) -> None:
+        if items > self._room:
+            self._stop(
+                f"uses `{name}`, which is too large to check on every call; make it a tensor or a "
+                "tuple, or pass the part that is needed"
+            )
+        self._room -= items
+
+    def _add(self, key: Hashable, watched: Watched) -> None:
+        watched.before = watched.now()
+        self.watched[key] = watched
+
+
+def _is_torchs_or_a_function(value: Any) -> bool:
+    """torch's own C objects are constants or, like generators, are held by reference."""
+    package = str(type(value).__module__).partition(".")[0]
+    return package == "torch" or (
+        callable(value)
+        and (package == "numpy" or "cython_function" in type(value).__name__)
+        and author_of(getattr(value, "__module__", None)) is Author.TRUSTED
+    )
