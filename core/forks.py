@@ -7,6 +7,8 @@ over data that was left half written.
 import os
 import threading
 import weakref
+from itertools import takewhile
+from operator import methodcaller
 
 _FIRST_PATIENCE_SECONDS = 0.05
 
@@ -15,9 +17,9 @@ _registry_lock = threading.RLock()
 _forking = threading.local()
 
 
-def fork_safe_lock() -> "threading.RLock":
+def fork_safe_lock(existing: "threading.RLock | None" = None) -> "threading.RLock":
     """A re-entrant lock that no other thread holds at the moment of a fork."""
-    lock = threading.RLock()
+    lock = threading.RLock() if existing is None else existing
     with _registry_lock:
         _locks.add(lock)
     return lock
@@ -29,22 +31,22 @@ def _take_all() -> None:
     held = _forking.held = []
     patience = _FIRST_PATIENCE_SECONDS
     while True:
-        _registry_lock.acquire()
-        held.append(_registry_lock)
-        for lock in list(_locks):
-            if not lock.acquire(timeout=patience):
-                break
-            held.append(lock)
-        else:
+        # These loops run in C, so that Ctrl-C cannot fall between taking a lock and noting it.
+        held.extend(filter(methodcaller("acquire"), [_registry_lock]))
+        locks = list(_locks)
+        held.extend(takewhile(methodcaller("acquire", timeout=patience), locks))
+        if not (untaken := locks[len(held) - 1 :]):
             return
         _release_all()
-        with lock:
+        with untaken[0]:
             patience *= 2
 
 
 def _release_all() -> None:
-    while _forking.held:
-        _forking.held.pop().release()
+    try:
+        list(map(methodcaller("release"), _forking.held))
+    finally:
+        _forking.held.clear()
 
 
 os.register_at_fork(before=_take_all, after_in_parent=_release_all, after_in_child=_release_all)
