@@ -24,6 +24,7 @@ from .job_key import job_key
 from .links import GroupLinks, Membership
 from .modes import BARRIER
 from .rendezvous import Server, find_server, rank_in_environment, world_size_in_environment
+from .torch_backends import init_default_group
 from .torch_store import GroupStore
 from .torch_transport import leak
 from .wire import TOKEN_VARIABLE
@@ -78,13 +79,9 @@ class Job:
         with_nccl = self.backend in ("auto", "nccl") and has_nccl()
         if self.member is None and (interface := interface_towards("127.0.0.1")):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-        dist.init_process_group(
-            "cpu:gloo,cuda:nccl" if with_nccl else "gloo",
-            store=HashStore() if self.member is None else self.member.store,
-            rank=self.rank,
-            world_size=self.size,
-            timeout=timedelta(seconds=self.timeout),
-        )
+        store = HashStore() if self.member is None else self.member.store
+        timeout = timedelta(seconds=self.timeout)
+        init_default_group(store, self.rank, self.size, timeout, with_nccl=with_nccl)
         self._owns_torch_group = True
         # Or a rank that ends at once could hang up on one that is still connecting.
         self.groups[WORLD].run(Call(BARRIER), None)
