@@ -1,6 +1,7 @@
 """Other processes that map a table, and clients that are killed."""
 
 import ctypes
+import itertools
 import json
 import mmap
 import os
@@ -27,7 +28,7 @@ def lasting_servers():
 
 # A client without torch, which starts and forks quickly.
 CLIENT = f"""
-import json, os, select, signal, sys, time
+import itertools, json, os, select, signal, sys, time
 import numpy as np
 from sparseloom.store.client.cluster import Cluster
 from sparseloom.store.client.remote_catalog import RemoteCatalog
@@ -42,6 +43,7 @@ from sparseloom.store.client import mapping
 table, ids = open_catalog("shm").get("table").table, np.arange(600)
 seen = dict.fromkeys(["disturbed", "torn", "foreign", "lost", "backwards", "came", "went"], 0)
 read, views, earlier = mapping.MappedShard.read, set(), table.lookup(ids)[:, 0]
+lookups = itertools.count()
 
 def counted(*arguments):
     seen["disturbed"] += 1
@@ -62,8 +64,10 @@ while not select.select([sys.stdin], [], [], 0)[0]:
     seen["went"] += int(((earlier != 0) & (first == 0)).sum())
     earlier = first
     if min(seen["disturbed"], seen["came"], seen["went"]) >= 200 and len(views) >= 4:
-        os.write(2, b"" if "raced" in seen else b"raced\\n")
+        os.write(2, b"" if "raced" in seen else b"!")
         seen["raced"] = 1
+    elif next(lookups) % 20 == 0:
+        os.write(2, b".")
 print(json.dumps(seen))
 """
 
@@ -82,22 +86,25 @@ def test_a_racing_reader_sees_no_torn_or_foreign_row(store, three_servers):
         assert reader.stdout.readline(), reader.stderr.read()
         os.set_blocking(reader.stderr.fileno(), False)
         has_raced = False
-        for step in range(9000):
+        for step in itertools.count():
             # Each takes the rows that other ids have just left.
             present = changing[torch.randperm(400)[:200]]
             put(present)
-            table.update(torch.cat([lasting, present]), -torch.ones(400, 256))
-            if step % 10 == 0 and len(table) < 30_000:
-                put(torch.arange(600) + 1000 + 60 * step)
+            table.update(torch.cat([lasting, present]), -torch.ones(400, 256) * (step < 9000))
+            assert reader.poll() is None, reader.stderr.read()
+            news = reader.stderr.buffer.read() or b""
+            has_raced = has_raced or b"!" in news
+            # Not before the reader has run again, or it could sleep through all of the growth.
+            if (news or has_raced) and len(table) < 30_000:
+                put(torch.arange(600) + 1000 + len(table))
             assert table.erase(present) == 200
-            has_raced = has_raced or bool(reader.stderr.buffer.read())
             if has_raced and step >= 500:
                 break
         print(file=reader.stdin, flush=True)
         seen = json.loads(reader.stdout.readline())
     assert [seen[each] for each in ("torn", "foreign", "lost", "backwards")] == [0, 0, 0, 0]
     assert seen.get("raced"), seen
-    assert_equal(table.lookup(lasting)[:, -1], 10_000.0 * (lasting + 1) + step + 1)
+    assert_equal(table.lookup(lasting)[:, -1], 10_000.0 * (lasting + 1) + min(step + 1, 9000))
 
 
 EVICTED_READER = """
@@ -144,7 +151,7 @@ def test_a_racing_reader_never_gets_an_evicted_ids_reused_row(store, three_serve
         assert reader.stdout.readline(), reader.stderr.read()
         os.set_blocking(reader.stderr.fileno(), False)
         has_raced, size = False, table.stats()["bytes"]
-        for step in range(20_000):
+        for step in itertools.count():
             add(step)
             has_raced = has_raced or bool(reader.stderr.buffer.read())
             if has_raced and step >= 200:
@@ -217,7 +224,7 @@ def test_a_forked_child_looks_up_and_lets_go_of_nothing_that_its_parent_holds(th
 
 
 KILLED_CLIENTS = """
-import itertools, random
+import random
 from sparseloom.comm.connection import Connection
 from sparseloom.store import slot
 from sparseloom.store.client.links import SlotLink
