@@ -1,7 +1,8 @@
 """Runs a server in a process of its own, which ends once it is neither owned nor in use.
 
 The owner writes one line of JSON settings to the child's stdin and keeps that pipe open. The child
-answers with one line on stdout: its address, or an error.
+answers with one line on stdout: its address, or an error. One more byte releases it, and so does
+the end of the pipe, which tells the child's guard (`server_guard.py`) that the owner has gone.
 """
 
 import contextlib
@@ -15,11 +16,13 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
 from ..core.errors import PeerLostError, SparseloomError
-from . import wire
+from . import server_guard, wire
+from .hosts import parse_address
 from .service import Service
 
 _ROOT_PACKAGE = __name__.rsplit(".", 2)[0]
@@ -55,21 +58,28 @@ class ServerProcess:
         self.pid = process.pid
         self._process = process
         self._owner = os.getpid()
-        self._reaper = threading.Thread(target=process.wait, name="sparseloom-reaper", daemon=True)
+        self._reaper = threading.Thread(target=self._reap, name="sparseloom-reaper", daemon=True)
         self._reaper.start()
 
     def release(self) -> None:
         """Lets the server end as soon as nobody uses it."""
-        _close_owner_pipe(self._process)
+        assert self._process.stdin
+        # The pipe is closed in a forked child, and once the server has ended.
+        with contextlib.suppress(OSError, ValueError):
+            self._process.stdin.write(b"\n")
 
     def stop(self) -> None:
         """Ends the server now, in use or not, and waits for that."""
         if os.getpid() == self._owner:
-            self.release()
             self._process.terminate()
+            self._process.send_signal(signal.SIGCONT)
             self._reaper.join(_STOP_SECONDS)
             self._process.kill()
             self._reaper.join()
+
+    def _reap(self) -> None:
+        self._process.wait()
+        _close_owner_pipe(self._process)
 
 
 def start_server(
@@ -131,6 +141,30 @@ def _read_address(pipe: IO[bytes], module: str) -> str:
 
 def serve_owner(module: str) -> None:
     """The child's whole life."""
+    with _guarded() as to_guard:
+        _serve(module, to_guard)
+
+
+@contextlib.contextmanager
+def _guarded() -> Iterator[int]:
+    """Yields the pipe to this process's guard."""
+    reader, writer = os.pipe()
+    guard = subprocess.Popen(
+        [sys.executable, "-I", "-S", server_guard.__file__, str(os.getpid()), str(reader)],
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        pass_fds=[reader],
+        start_new_session=True,
+    )
+    try:
+        yield writer
+    finally:
+        # Reaped here, since a container may have nobody who reaps orphans.
+        guard.kill()
+        guard.wait()
+
+
+def _serve(module: str, to_guard: int) -> None:
     settings = json.loads(sys.stdin.readline())
     make_service = importlib.import_module(f"{_ROOT_PACKAGE}.{module}").make_service
     try:
@@ -139,6 +173,7 @@ def serve_owner(module: str) -> None:
         _answer_owner(wire.error_fields(error))
         return
     service: Service = server.service
+    os.write(to_guard, b"%d" % parse_address(service.address)[1])
 
     def stop_when_unused() -> None:
         service.unwatch(sys.stdin.fileno())
@@ -147,7 +182,7 @@ def serve_owner(module: str) -> None:
         else:
             service.stop()
 
-    # Nothing more is written, so stdin is readable only once the owner has closed it or died.
+    # Readable again only once the owner has released this server or died.
     service.watch(sys.stdin.fileno(), stop_when_unused)
     prepare_process(service)
     _answer_owner({"address": service.address})

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import signal
 from pathlib import Path
@@ -5,9 +6,13 @@ from pathlib import Path
 import pytest
 from servers import TOKEN, eventually, members, python_process
 
+from sparseloom.comm import server_process
+from sparseloom.comm.connection import Connection
 from sparseloom.comm.hosts import parse_address
 from sparseloom.comm.server_process import start_server
 from sparseloom.core.errors import InvalidArgumentError, PeerLostError
+
+PACKAGE = Path(server_process.__file__).parent.parent
 
 
 @pytest.fixture
@@ -59,6 +64,64 @@ def test_a_dead_owners_forked_child_does_not_keep_the_server():
         assert not has_ended(pid)
         owner.kill()
         eventually(lambda: has_ended(pid))
+
+
+@contextlib.contextmanager
+def owned_server(module="comm.group_server", package=PACKAGE):
+    """Yields an owner that ends with its input, and its server's process id and address."""
+    source = f"""
+        import sys
+        sys.modules["sparseloom"].__path__ = [{str(package)!r}]
+        from sparseloom.comm.server_process import start_server
+        server = start_server({module!r}, token={TOKEN!r})
+        print(server.pid, server.address, flush=True)
+        sys.stdin.read()
+    """
+    with python_process(source) as owner:
+        pid, address = owner.stdout.readline().split()
+        (guard,) = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+        try:
+            yield owner, int(pid), address
+            eventually(lambda: has_ended(pid) and has_ended(guard), 60)
+        finally:
+            if not has_ended(pid):
+                os.kill(int(pid), signal.SIGKILL)
+
+
+@pytest.mark.parametrize("module", ["comm.group_server", "store.server.table_server"])
+def test_a_stopped_server_ends_with_its_killed_owner(module):
+    with owned_server(module) as (owner, pid, _):
+        os.kill(pid, signal.SIGSTOP)
+        owner.kill()
+
+
+def test_a_server_that_is_stopped_after_its_owner_has_ended_serves_its_last_member():
+    with owned_server() as (owner, pid, address), members(address, 1) as (client,):
+        owner.communicate()
+        os.kill(pid, signal.SIGSTOP)
+        assert client.add("count", 1) == 1
+        os.kill(pid, signal.SIGSTOP)
+
+
+def test_a_stuck_server_is_killed_once_it_has_neither_owner_nor_clients(tmp_path):
+    """Its module lies in a stand-in for the package, whose other parts are the real ones."""
+    (tmp_path / "stuck.py").write_text(
+        "import threading\n"
+        "from sparseloom.comm.group_server import GroupServer\n"
+        "class make_service(GroupServer):\n"
+        "    def in_use(self):\n"
+        "        threading.Event().wait()\n"
+    )
+    for part in ("comm", "core"):
+        (tmp_path / part).symlink_to(PACKAGE / part)
+    with (
+        owned_server("stuck", tmp_path) as (owner, pid, address),
+        Connection(address, TOKEN, "group"),
+    ):
+        owner.kill()
+        # A client may be waiting for a long request, so the guard's 5 s pass unused.
+        with pytest.raises(AssertionError):
+            eventually(lambda: has_ended(pid), 7)
 
 
 def test_a_failed_start_says_why(server):
