@@ -272,10 +272,10 @@ class GroupClient:
 
 def announce_departure(
     address: str, token: str | None, key: str, size: int, rank: int, error: str | None = None
-) -> None:
+) -> bool:
     """Fails the registrations that would wait for `rank`, unless it did register.
 
-    A server that is gone has nobody waiting in it, so that is no error.
+    Returns whether the server answered. Nobody waits in one that is gone, so that is no error.
     """
     fields = {"key": key, "size": size, "rank": rank, "error": error and wire.shorten(error)}
     with (
@@ -283,3 +283,5 @@ def announce_departure(
         Connection(address, token, SERVICE_NAME, _BEST_EFFORT_SECONDS) as connection,
     ):
         connection.request("depart", fields)
+        return True
+    return False

@@ -8,7 +8,7 @@ import logging
 import signal
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -21,12 +21,16 @@ from torch.distributed.elastic.agent.server.api import (
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
 from torch.distributed.elastic.events.api import Event, EventSource
 from torch.distributed.elastic.multiprocessing.api import LogsDest, LogsSpecs, SubprocessContext
+from torch.distributed.elastic.rendezvous import RendezvousError
 
+from ..core.errors import PeerLostError
 from . import worker
+from .blocking import interruptibly
 from .launch_attempt import Attempt, RankOptions
-from .launch_failures import Failure, cause_first, job_error
+from .launch_failures import Failure, cause_first, job_error, lost_host
+from .launch_liveness import MeetingPoint
 from .launch_round import Round
-from .launch_signals import StopSignals, interruptibly
+from .launch_signals import StopSignals
 from .launch_workspace import Workspace
 
 _AGENT_LOGGERS = (WorkerSpec.__module__, LocalElasticAgent.__module__, LogsSpecs.__module__)
@@ -41,15 +45,21 @@ class Agent(LocalElasticAgent):
         options: RankOptions,
         workspace: Workspace,
         signals: StopSignals,
+        meeting_point: MeetingPoint,
         stop_seconds: int,
     ) -> None:
         self._attempt = Attempt(options, workspace.folder)
         super().__init__(spec, _Wiring(self._attempt))
         self._options, self._workspace, self._signals = options, workspace, signals
-        self._stop_seconds = stop_seconds
+        self._meeting_point, self._stop_seconds = meeting_point, stop_seconds
         self._worker_arguments = spec.args
         self._round: Round | None = None
         self._rounds = 0
+        handler = spec.rdzv_handler
+        if not options.one_host and handler.get_backend() != "static":
+            # The agent asks on its own thread, where a lost store would stop it for ever.
+            count = partial(self._count_waiting_hosts, handler.num_nodes_waiting)
+            handler.num_nodes_waiting = count  # type: ignore[method-assign]
 
     def supervise(self) -> list[Failure]:
         """Run the job to its end, and return the failures of its last attempt."""
@@ -88,23 +98,35 @@ class Agent(LocalElasticAgent):
         self._attempt.observe(statuses)
         self._workspace.forget_empty_groups()
         running, shared = None in statuses.values(), self._round
-        if shared and shared.failure:
-            self._attempt.failures.setdefault(shared.failure.rank, shared.failure)
+        if failure := self._failure_elsewhere():
+            self._attempt.failures.setdefault(failure.rank, failure)
         if self._attempt.failures and (not running or self._attempt.survivors_had_their_time()):
             if shared:
-                cause = cause_first(self._attempt.failures.values())[0]
-                interruptibly(partial(shared.announce_failure, cause))
+                shared.announce_failure(cause_first(self._attempt.failures.values())[0])
+            if self._meeting_point.loss():
+                self._remaining_restarts = 0
             return RunResult(WorkerState.FAILED)
-        if running or self._waits_for_other_hosts():
+        if shared and not running:
+            shared.announce_success()
+        if running or (shared and not shared.is_over):
             return RunResult(WorkerState.HEALTHY)
         return RunResult(WorkerState.SUCCEEDED, return_values=dict.fromkeys(statuses))
 
-    def _waits_for_other_hosts(self) -> bool:
-        if self._round is None:
-            return False
-        if not self._round.has_announced_success:
-            interruptibly(self._round.announce_success)
-        return self._round.may_still_fail(self._exit_barrier_timeout)
+    def _failure_elsewhere(self) -> Failure | None:
+        # Read first, because the store rightly ends once the round has its outcome.
+        loss = self._meeting_point.loss()
+        if self._round is None or self._round.is_over:
+            return None
+        return self._round.failure or (lost_host(loss) if loss else None)
+
+    def _count_waiting_hosts(self, ask: Callable[[], int]) -> int:
+        """A lost store is left to the next look at the ranks, which knows whether it matters."""
+        if self._round is None or self._round.has_outcome:
+            return 0
+        with contextlib.suppress(PeerLostError, RendezvousError):
+            self._meeting_point.check()
+            return interruptibly(ask, self._meeting_point.check)
+        return 0
 
     def _shutdown(self, death_sig: signal.Signals = signal.SIGTERM, timeout: int = 0) -> None:
         processes = self._pcontext
@@ -122,17 +144,20 @@ class Agent(LocalElasticAgent):
         super()._shutdown(death_sig)
 
     def _rendezvous(self, worker_group: WorkerGroup) -> None:
-        interruptibly(partial(super()._rendezvous, worker_group))
+        self._meeting_point.is_paused = False
+        interruptibly(partial(super()._rendezvous, worker_group), self._meeting_point.check)
         if not self._options.one_host:
             # A static rendezvous keeps its store, and the others make one for each round.
             self._rounds += worker_group.spec.rdzv_handler.get_backend() == "static"
-            store, hosts = worker_group.store, worker_group.group_world_size
-            assert store is not None and hosts is not None
-            self._round = interruptibly(partial(Round, store, self._rounds, hosts))
+            store, host = worker_group.store, worker_group.group_rank
+            hosts = worker_group.group_world_size
+            assert store is not None and host is not None and hosts is not None
+            begin = partial(Round, store, self._meeting_point, self._rounds, host, hosts)
+            self._round = interruptibly(begin, self._meeting_point.check)
             self._attempt.name = self._round.name
 
     def _exit_barrier(self) -> None:
-        interruptibly(super()._exit_barrier)
+        """The round has waited for the other hosts already."""
 
     def _construct_event(self, state: str, source: EventSource, *_: Any, **__: Any) -> Event:
         """Nothing reads the events, and each full one costs a DNS query."""

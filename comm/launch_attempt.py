@@ -86,14 +86,16 @@ class Attempt:
         """Take note of each rank's exit status, which is None while it runs."""
         previous_look, self._last_look = self._last_look, time.monotonic()
         self.failures |= {failure.rank: failure for failure in reported_failures(self.folder)}
+        is_server_silent = False
         for rank, status in statuses.items():
             if status is None or rank in self._ended:
                 continue
             self._ended.add(rank)
             if status != 0:
                 self.failures.setdefault(rank, silent_failure(rank, status, previous_look))
-            if None in statuses.values() or not self._options.one_host:
-                self._announce_departure(rank)
+            # A server that does not answer would cost seconds for each rank.
+            if not is_server_silent and (None in statuses.values() or not self._options.one_host):
+                is_server_silent = not self._announce_departure(rank)
 
     def survivors_had_their_time(self) -> bool:
         failures = self.failures.values()
@@ -101,14 +103,14 @@ class Attempt:
         waited = time.monotonic() - min(failure.time for failure in failures)
         return waited > (_SURVIVOR_SECONDS if cause_known else _CAUSE_SECONDS)
 
-    def _announce_departure(self, rank: int) -> None:
-        """The server cannot itself notice the end of a rank that never joined."""
+    def _announce_departure(self, rank: int) -> bool:
+        """Whether a server heard it. None can itself notice the end of a rank that never joined."""
         environment = self._environment
         if not (address := environment.get(GROUP_VARIABLE)):
-            return
+            return False
         error = self.failures[rank].summary if rank in self.failures else None
         with contextlib.suppress(SparseloomError):  # the ranks report a lost server themselves
-            announce_departure(
+            return announce_departure(
                 address,
                 environment.get(TOKEN_VARIABLE),
                 job_key(environment),
@@ -116,3 +118,4 @@ class Attempt:
                 rank,
                 error,
             )
+        return False

@@ -2,6 +2,7 @@
 
 import json
 import signal
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ from ..core.errors import SparseloomError
 from .wire import make_error
 from .worker import REPORT_SUFFIX
 
+_NO_RANK = -1
 _MOST_OTHERS_SHOWN = 8
 _BRIEF_CHARACTERS = 300
 
@@ -24,7 +26,11 @@ class Failure:
     secondary: bool = False  # it only says that another rank was lost
 
     def __str__(self) -> str:
-        return f"rank {self.rank} failed: {self.summary}"
+        return self.summary if self.rank == _NO_RANK else f"rank {self.rank} failed: {self.summary}"
+
+
+def lost_host(summary: str) -> Failure:
+    return Failure(_NO_RANK, time.monotonic(), summary, error_class="PeerLostError")
 
 
 def reported_failures(folder: Path) -> list[Failure]:

@@ -1,5 +1,6 @@
 """How the launchers of a job find each other: trivially on one host, as in torchrun on several."""
 
+import contextlib
 import re
 import secrets
 import select
@@ -14,6 +15,7 @@ from torch.distributed.elastic.rendezvous import (
     RendezvousStoreInfo,
 )
 from torch.distributed.elastic.rendezvous.registry import get_rendezvous_handler
+from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
 
 from ..core.checks import check_int
 from ..core.errors import InvalidArgumentError
@@ -21,6 +23,7 @@ from ..core.limits import MAX_WORLD_SIZE
 from .hosts import format_address
 
 _LOOPBACK = "127.0.0.1"
+_C10D_PORT = 29400
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,13 @@ class Hosts:
         most = check_int("the end of --nnodes", int(match[2] or fewest), fewest, MAX_WORLD_SIZE)
         check_int(f"--node-rank, with --nnodes {self.nnodes},", self.node_rank, 0, most - 1)
         return fewest, most
+
+    def store_address(self) -> tuple[str, int] | None:
+        """Of the TCPStore in which the hosts meet. None if there is none, or the flags are bad."""
+        if self.bounds()[1] > 1 and self.rdzv_backend in ("static", "c10d"):
+            with contextlib.suppress(ValueError):
+                return parse_rendezvous_endpoint(self.endpoint, _C10D_PORT)
+        return None
 
     def rendezvous(self) -> RendezvousHandler:
         fewest, most = self.bounds()

@@ -2,15 +2,11 @@
 
 import signal
 import threading
-from collections.abc import Callable
-from concurrent.futures import Future
-from typing import NoReturn, Self, TypeVar
+from typing import NoReturn, Self
 
 from torch.distributed.elastic.multiprocessing.api import SignalException
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
-
-_Result = TypeVar("_Result")
 
 
 class StopSignals:
@@ -37,17 +33,3 @@ class StopSignals:
 
 def _raise_stop(number: int, _: object) -> NoReturn:
     raise SignalException("the job was told to stop", signal.Signals(number))
-
-
-def interruptibly(wait: Callable[[], _Result]) -> _Result:
-    """Call `wait` on another thread, because torch's stores block where no handler can run."""
-    outcome: Future[_Result] = Future()
-
-    def call() -> None:
-        try:
-            outcome.set_result(wait())
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=call, name="sparseloom-rendezvous", daemon=True).start()
-    return outcome.result()

@@ -1,5 +1,6 @@
 """Starts this host's ranks of a job, and stays until they have ended."""
 
+import contextlib
 import os
 import signal
 import sys
@@ -13,11 +14,13 @@ from torch.distributed.elastic.rendezvous import RendezvousError
 from ..core.checks import check_int
 from ..core.errors import InvalidArgumentError, PeerLostError, SparseloomError
 from ..core.limits import MAX_WORLD_SIZE
+from .blocking import interruptibly, within
 from .launch_agent import Agent
 from .launch_attempt import RankOptions
 from .launch_failures import job_error
+from .launch_liveness import LOST_SECONDS, MeetingPoint
 from .launch_rendezvous import Hosts
-from .launch_signals import StopSignals, interruptibly
+from .launch_signals import StopSignals
 from .launch_workspace import Workspace
 from .wire import TOKEN_VARIABLE
 
@@ -50,8 +53,12 @@ def run_ranks(
         )
     options = RankOptions(most_hosts == 1, prefix_output, search_path)
     try:
-        with StopSignals() as signals, Workspace() as workspace:
-            rendezvous = interruptibly(hosts.rendezvous)
+        with (
+            StopSignals() as signals,
+            Workspace() as workspace,
+            MeetingPoint(hosts.store_address()) as meeting_point,
+        ):
+            rendezvous = interruptibly(hosts.rendezvous, meeting_point.check)
             spec = WorkerSpec(
                 role="default",
                 local_world_size=ranks,
@@ -62,13 +69,17 @@ def run_ranks(
                 monitor_interval=_MONITOR_SECONDS,
                 local_addr=hosts.local_addr,
             )
+            agent = Agent(spec, options, workspace, signals, meeting_point, stop_seconds)
             try:
-                failures = Agent(spec, options, workspace, signals, stop_seconds).supervise()
+                failures = agent.supervise()
             except SignalException:
                 if options.one_host:  # other hosts may go on without this one
                     rendezvous.shutdown()
                 raise
-            rendezvous.shutdown()
+            # The store's own launcher may have ended first, which changes nothing now.
+            if not meeting_point.loss():
+                with contextlib.suppress(TimeoutError):
+                    within(LOST_SECONDS, rendezvous.shutdown, TimeoutError())
     except SignalException as stop:
         stopped_by = stop.sigval
     except (DistError, RendezvousError) as error:

@@ -14,11 +14,15 @@ from ..core.checks import check_int
 from ..core.errors import AuthenticationError, InvalidArgumentError, WaitTimeoutError
 from ..core.limits import MAX_WORLD_SIZE
 from . import shared_memory
+from .blocking import within
 from .hosts import format_address, is_loopback
 from .job_key import GROUP_VARIABLE, job_key
 from .kernels.counters import SUPPORTED
 from .server_process import start_server
 from .wire import TOKEN_VARIABLE
+
+# torch's own error, which says more, gets this long to come first.
+_STORE_SLACK_SECONDS = 3.0
 
 
 class Server(NamedTuple):
@@ -76,11 +80,17 @@ def _meet_at_master(
     rank: int, size: int, master: str | None, token: str | None, timeout: float
 ) -> Server:
     meeting = rendezvous("env://", rank, size, timeout=timedelta(seconds=timeout))
-    store, key = next(meeting)[0], f"sparseloom/{job_key(os.environ)}"
+    # A store's own timeout does not end a call if the store's host has vanished or frozen.
+    patience = timeout + _STORE_SLACK_SECONDS
+    silence = dist.DistStoreError(f"no answer within {timeout:g} s; check that its host runs")
+    store = within(patience, lambda: next(meeting)[0], silence)
+    key = f"sparseloom/{job_key(os.environ)}"
     check = functools.partial(_check_deadline, time.monotonic() + timeout)
     host = master or "127.0.0.1"
     if rank:
-        port, _, socket_name = store.get(key).decode().partition(" ")
+        port, _, socket_name = (
+            within(patience, lambda: store.get(key), silence).decode().partition(" ")
+        )
         if socket_name:
             token = shared_memory.take(socket_name, "rank 0", check)[0].decode()
         return Server(format_address(host, int(port)), token, (store,))
