@@ -178,7 +178,20 @@ class Protocol(RuleBasedStateMachine):
         while self.undelivered() or self.events:
             self.arrive(0, 1) if self.undelivered() else self.notice(0)
 
-    @precondition(lambda self: self.undelivered())
+    # Preconditions have names, since older versions of Hypothesis parse a lambda at every step.
+    def has_events(self):
+        return self.events
+
+    def is_idle_and_sound(self):
+        return self.idle() and not self.may_fail
+
+    def has_several_requests(self):
+        return len(self.requests) > 3
+
+    def is_sharded_and_sound(self):
+        return len(self.shards) > 1 and not self.may_fail
+
+    @precondition(undelivered)
     @rule(choice=st.integers(0, 8), count=st.integers(1, 6))
     def arrive(self, choice, count):
         for _ in range(count):
@@ -195,7 +208,7 @@ class Protocol(RuleBasedStateMachine):
             self.deliver(call)
             self.advance()
 
-    @precondition(lambda self: self.events)
+    @precondition(has_events)
     @rule(choice=st.integers(0, 8))
     def notice(self, choice):
         self.events.pop(choice % len(self.events))()
@@ -218,7 +231,7 @@ class Protocol(RuleBasedStateMachine):
             request = self.shards[number].handle(*message)
             assert request.error or "consecutive" in request.answer[0]["refused"]
 
-    @precondition(lambda self: self.idle() and not self.may_fail)
+    @precondition(is_idle_and_sound)
     @rule(choice=st.integers(0, 8), how=st.sampled_from(["lr", "infinite", "reported"]))
     def contribute_badly(self, choice, how):
         if how == "lr" and self.world == 1:
@@ -228,7 +241,7 @@ class Protocol(RuleBasedStateMachine):
         details = {"lr": {"lr": 0.5}, "infinite": {"scale": np.inf}, "reported": {"fault": "NaN"}}
         self.begin(rank, self.commit(rank, **details[how]))
 
-    @precondition(lambda self: len(self.requests) > 3)
+    @precondition(has_several_requests)
     @rule(choice=st.integers(0, 8), how=st.sampled_from(["die", "abort", "abort blindly", "leave"]))
     def give_up(self, choice, how):
         rank = choice % self.world
@@ -245,7 +258,7 @@ class Protocol(RuleBasedStateMachine):
         else:
             self.begin(rank, self.leave(rank))
 
-    @precondition(lambda self: len(self.shards) > 1 and not self.may_fail)
+    @precondition(is_sharded_and_sound)
     @rule(choice=st.integers(0, 8), victims=st.integers(0, 3), decided=st.booleans())
     def die_between_the_phases(self, choice, victims, decided):
         def is_time():
