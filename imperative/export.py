@@ -91,7 +91,7 @@ def _capture_forward(
             "the example holds a container of a class of its own; use tuples, lists and dicts"
         )
     call = Call(model, leaves, nesting)
-    captured = capture(call, tensors, [model], for_export=True)
+    captured = capture(call, tensors, [model], insists=True, for_export=True)
     _refuse_outside_effects(captured.program)
     program = _without_folders(for_any_batch(captured.program, list(found)))
     graph = Graph._from_program(program).optimized()

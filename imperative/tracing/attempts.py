@@ -18,19 +18,21 @@ def capture(
     tensors: Sequence[torch.Tensor],
     state: Sequence[object],
     *,
+    insists: bool = False,
     for_export: bool = False,
     falls_back: bool = False,
 ) -> Captured:
     """Record `call(tensors)` without its effects, or raise `Unrepeatable` if it must run eagerly.
 
-    With `falls_back`, a call that cannot be traced is such a call too. An export is never traced
-    again, and cannot run eagerly: a first axis of size 1 counts as a batch, a batch may later be 0
-    or 1, and what is unrepeatable is only noted.
+    With `falls_back`, a call that cannot be traced is such a call too. With `insists`, the reason
+    to run eagerly is only noted. An export is never traced again, so there a first axis of size 1
+    counts as a batch too, and a batch may later be 0 or 1.
     """
     # Inference tensors do not count their changes.
     with_gradients = torch.is_grad_enabled()
     with torch.inference_mode(False), torch.set_grad_enabled(with_gradients):
-        attempt = functools.partial(_attempt, call, tensors, state, for_export, falls_back)
+        start = functools.partial(Capture, call, insists, for_export)
+        attempt = functools.partial(_attempt, start, tensors, state, falls_back)
         captured = attempt()
         if captured.generators:
             _refuse_seeding(captured.generators, attempt)
@@ -56,21 +58,20 @@ def _refuse_seeding(generators: dict[int, torch.Generator], again: Callable[[], 
 
 
 def _attempt(
-    call: Call,
+    start: Callable[[], Capture],
     tensors: Sequence[torch.Tensor],
     state: Sequence[object],
-    for_export: bool,
     falls_back: bool,
 ) -> Captured:
-    current = Capture(call, for_export)
+    current = start()
     try:
         try:
             return current.run(tensors, state, dynamic=True)
         except (RuntimeError, TypeError, ValueError) as error:
             # Some of torch's operators, and the fields of ours, cannot take symbolic sizes.
-            if for_export or "sym" not in str(error).lower():
+            if current.for_export or "sym" not in str(error).lower():
                 raise
-        current = Capture(call, for_export)
+        current = start()
         return current.run(tensors, state, dynamic=False)
     except Exception as error:
         refusal = _pointing_at_user(error)

@@ -18,14 +18,14 @@ from ...ops.resources import RANDOM
 from ..autograd import SparseloomOp
 from ..sparse_optimizer import SparseOptimizer
 from .arguments import Call
-from .context import Unrepeatable, capturing
+from .context import Unrepeatable, capturing, gravest
 from .gradients import Gradients
 from .interception import intercepting
 from .python_state.changes import Changes
 from .python_state.guard import Guard
 from .python_state.kinds import PLAIN, is_watched_lazily, users_classes
 from .python_state.observer import PROFILED, Observer
-from .python_state.places import Contents, Watched
+from .python_state.places import Contents, Place, Watched
 from .recorder import Recorder
 from .settings import real_groups
 from .sizes import settled
@@ -56,6 +56,7 @@ class Captured:
     # If set, the graph is right for this call at most, and the call's changes are still in place.
     unrepeatable: Unrepeatable | None
     undo: Callable[[], None]
+    counts: list[tuple[Place, Callable[..., int], bool]]  # the amount, and whether it comes first
     before: list[Callable[[], object]]
     after: list[Callable[[], object]]
     optimizer_states: list[tuple[Optimizer, torch.Tensor, dict[str, Any]]]
@@ -72,9 +73,9 @@ class Captured:
 
 
 class Capture:
-    def __init__(self, call: Call, for_export: bool) -> None:
-        self._call, self.for_export = call, for_export
-        self.observer = Observer(call.function, insists=for_export)
+    def __init__(self, call: Call, insists: bool, for_export: bool) -> None:
+        self._call, self._insists, self.for_export = call, insists, for_export
+        self.observer = Observer(call.function, insists)
         self.recorder, self.watch = Recorder(self.observer.check), self.observer.watch
         self._changes: Changes | None = None
         self.gradients = Gradients(self.recorder)
@@ -87,6 +88,7 @@ class Capture:
         self._before: list[Callable[[], object]] = []
         self._after: list[Callable[[], object]] = []
         self._scheduled: set[int] = set()
+        self._counts: list[tuple[Place, Callable[..., int], bool]] = []
         self._postpones = False
 
     def read_on_each_call(self, read: Callable[[], Sequence[float]]) -> torch.Tensor:
@@ -135,7 +137,7 @@ class Capture:
 
     def defer_print(self, original: Any, *values: Any, **options: Any) -> None:
         is_text = all(isinstance(each, _PRINTABLE) for each in (*values, *options.values()))
-        if self.for_export or not self.observer.is_listening():
+        if not self.observer.is_listening():
             original(*values, **options)
         elif is_text and not self.observer.has_formatted:
             self._after.append(functools.partial(original, *values, **options))
@@ -174,7 +176,7 @@ class Capture:
             # The function may have failed only because it was stopped, or met a fake tensor.
             reason = error.reason if isinstance(error, Unrepeatable) else self.observer.reason
             reason = reason or (None if self._changes.error else self._changes.fault)
-            if reason and isinstance(error, (Exception, Unrepeatable)) and not self.for_export:
+            if reason and isinstance(error, (Exception, Unrepeatable)) and not self._insists:
                 raise self.unrepeatable(reason) from None
             raise
 
@@ -206,9 +208,9 @@ class Capture:
 
     def _settle_changes(self, changes: Changes) -> Unrepeatable | None:
         """Undo the changes and have each call repeat them, or else give the reason why not."""
-        if self.for_export:
+        if self._insists:
             changes.undo()
-            reason = self.observer.reason or changes.fault
+            reason = gravest(self.observer.reason, changes.fault)
             return Unrepeatable(reason) if reason else None
         if self._call.changes_containers:
             raise Unrepeatable("changes a list or dict among its arguments; change a copy")
@@ -222,8 +224,10 @@ class Capture:
         changes.undo()
         # A scheduler's or an optimizer's own code may read what the function set before its step.
         early = self.observer.changed_early
-        self._before[:0] = changes.repeats(early)
-        self._after += changes.repeats(changes.changed - early)
+        for changed, action in changes.assignments():
+            self._before.insert(0, action) if changed in early else self._after.append(action)
+        for place, amount in changes.counts().items():
+            self._counts.append((place, self.recorder.size_function(amount), place in early))
         return None
 
     def _undo_freezing(self) -> None:
@@ -297,6 +301,7 @@ class Capture:
             first_time_only=changes.first_time_only,
             unrepeatable=unrepeatable,
             undo=changes.undo,
+            counts=self._counts,
             before=self._before,
             after=self._after,
             optimizer_states=list(self.optimizer_states.values()),

@@ -11,6 +11,15 @@ from ...core.errors import TraceError
 from .python_state.guard import Guard
 
 
+class Varying(str):
+    """A reason to run eagerly which shows that no one graph gives the results of all calls."""
+
+
+def gravest(*reasons: str | None) -> str | None:
+    found = list(filter(None, reasons))
+    return max(found, key=lambda each: isinstance(each, Varying), default=None)
+
+
 class Unrepeatable(BaseException):
     """The call must run eagerly. This is no `Exception`, which the function might catch."""
 

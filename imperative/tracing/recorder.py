@@ -28,11 +28,12 @@ from ...graph.ir import Node, Program, Value
 from ...graph.user_code import users_line
 from ...ops.aten import LSTM_LAYER, Aten, tensors_in
 from ...ops.requirements import RequireSizes
-from ...ops.templates import Template, literal
+from ...ops.templates import Source, Template, literal
 from ...store.catalog import current_catalog
 from ...store.names import REFERENCE_MARK
 from ..autograd import Tensors, needs_gradient, record
 from ..torch_library import NAMESPACE, signature_of
+from .context import Unrepeatable
 from .detaching import DETACH, without_detach
 from .sizes import SYMBOLIC, named, template_of, without_symbols
 
@@ -130,6 +131,14 @@ class Recorder(TorchDispatchMode):
 
     def owns(self, tensor: object) -> bool:
         return isinstance(tensor, FakeTensor) and tensor.fake_mode is self._fake_mode
+
+    def size_function(self, size: Any) -> Callable[..., int]:
+        """A number or a symbolic size, as a function of the call's tensors."""
+        inputs, source = list(self.inputs), Source()
+        template = self._template(size, inputs)
+        if len(inputs) > len(self.inputs):
+            raise Unrepeatable("counts a size that depends on a tensor's values")
+        return source.function(source.expression(template))
 
     def is_used(self, tensor: torch.Tensor) -> bool:
         value = tensor._first_value  # type: ignore[attr-defined]

@@ -2,7 +2,8 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Iterator, ValuesView
+from collections.abc import Callable, Iterable, Iterator, ValuesView
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -12,19 +13,32 @@ from ...core.errors import InvalidArgumentError, TraceError
 from ...graph.graph import Graph
 from .arguments import Call, describe
 from .budget import CaptureBudget
-from .context import Unrepeatable, current_capture
+from .context import Unrepeatable, Varying, current_capture
 from .python_state.guard import Guard
 from .variant import Variant
 
 _KEPT_VARIANTS = 32
 
 
-def _modes() -> Hashable:
+Modes = tuple[bool, torch.dtype, Any]
+
+
+def _modes() -> Modes:
     casting = torch._C._is_any_autocast_enabled() and tuple(
         torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
         for kind in ("cpu", "cuda")
     )
     return torch.is_grad_enabled(), torch.get_default_dtype(), casting
+
+
+@contextmanager
+def _under(modes: Modes) -> Iterator[None]:
+    with_gradients, _, casting = modes
+    with torch.set_grad_enabled(with_gradients), ExitStack() as stack:
+        for kind, dtype in zip(("cpu", "cuda"), casting or (False, False), strict=True):
+            if dtype or torch.is_autocast_enabled(kind):
+                stack.enter_context(torch.autocast(kind, dtype or None, enabled=bool(dtype)))
+        yield
 
 
 class Traced:
@@ -40,6 +54,8 @@ class Traced:
         self._budget = CaptureBudget()
         self._why_eager: str | None = None
         self._has_warned = False
+        self._eager_call: tuple[Call, list[torch.Tensor], Modes] | None = None
+        self._frozen: Graph | None = None
 
     @property
     def graph(self) -> Graph:
@@ -48,7 +64,28 @@ class Traced:
             return self._variants[0][1].graph
         if self._why_eager is None:
             raise TraceError("there is no graph before the first call; call the function")
-        raise TraceError(f"there is no graph, because the function {self._why_eager}")
+        if self._frozen is None:
+            self._frozen = self._capture_frozen()
+        return self._frozen
+
+    def _capture_frozen(self) -> Graph:
+        """A graph of the tensors' work alone, for a function that runs eagerly."""
+        from .attempts import capture
+
+        reason = self._why_eager
+        if self._eager_call is not None and not isinstance(reason, Varying):
+            call, tensors, modes = self._eager_call
+            with _under(modes):
+                captured = capture(call, tensors, self._state_of(call), insists=True)
+            reason = captured.unrepeatable.reason if captured.unrepeatable else None
+            if not isinstance(reason, Varying):
+                if reason is not None:
+                    warnings.warn(
+                        f"the function {reason}. Its graph does not: it always computes the same",
+                        stacklevel=3,
+                    )
+                return Variant(captured, self._optimize).graph
+        raise TraceError(f"there is no graph, because the function {reason}")
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         if current_capture() is not None:
@@ -94,18 +131,19 @@ class Traced:
             if not self._has_warned:
                 self._warn(self._why_unsettled(key))
             return None
-        objects = (torch.nn.Module, torch.optim.Optimizer)
-        state = [*self._state, *(leaf for leaf in call.leaves if isinstance(leaf, objects))]
         # A change of state must not turn a function that has been running into an error.
         falls_back = self._why_eager is not None or self._changed_variable(key) is not None
+        self._eager_call = None if self._variants else (call, tensors, _modes())
+        self._frozen = None
         try:
-            captured = capture(call, tensors, state, falls_back=falls_back)
+            captured = capture(call, tensors, self._state_of(call), falls_back=falls_back)
         except Unrepeatable as refusal:
             stopped = refusal.with_traceback(None)
         else:
             variant = Variant(captured, self._optimize)
             self.trace_count += 1
             if captured.unrepeatable is None:
+                self._eager_call = None
                 self._variants = [(key, variant), *self._variants[: _KEPT_VARIANTS - 1]]
                 return variant
             # Python's part of this call has happened, so the graph does the rest, this once.
@@ -116,6 +154,10 @@ class Traced:
             return None
         self._turn_eager(key, stopped)
         return None
+
+    def _state_of(self, call: Call) -> list[object]:
+        objects = (torch.nn.Module, torch.optim.Optimizer)
+        return [*self._state, *(leaf for leaf in call.leaves if isinstance(leaf, objects))]
 
     def _turn_eager(self, key: object, refusal: Unrepeatable) -> None:
         self._why_eager = refusal.reason

@@ -13,6 +13,7 @@ from ...graph.graph import Graph
 from ...ops.aten import Aten
 from ...ops.resources import RANDOM
 from .python_state.guard import Guard
+from .python_state.places import Place
 
 if TYPE_CHECKING:
     from .capture import Captured
@@ -42,6 +43,12 @@ _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
 
 def _is_permuted(tensor: torch.Tensor) -> bool:
     return list(tensor.stride()) != sorted(tensor.stride(), reverse=True)
+
+
+def _add(amounts: list[tuple[Place, int, bool]], first: bool) -> None:
+    for count, amount, comes_first in amounts:
+        if comes_first is first:
+            count.put(count.now() + amount)
 
 
 class Variant:
@@ -102,6 +109,9 @@ class Variant:
 
     def __call__(self, tensors: Sequence[torch.Tensor]) -> Any:
         captured = self._captured
+        # Now, since the graph may change a tensor's shape.
+        amounts = [(count, find(*tensors), first) for count, find, first in captured.counts]
+        _add(amounts, first=True)
         for action in captured.before:
             action()
         # The recorded views assume dense strides.
@@ -124,6 +134,7 @@ class Variant:
             torch.autograd.backward(wanting, list(outputs))
         for action in captured.after:
             action()
+        _add(amounts, first=False)
         return (
             leaves[0]
             if self._is_one_tensor

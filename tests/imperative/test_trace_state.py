@@ -251,6 +251,14 @@ REPEATED = {
         doing("c = Box(n=0, d={'n': 0}, l=[9])", "c.n += 2\nc.d['n'] += 1\nc.l[0] -= 1", "vars(c)"),
         1,
     ),
+    "rows seen": (
+        doing(
+            "c, n = Box(n=0, d={'n': 0}), 0",
+            "global n\nn += x.numel()\nc.n += 2 * x.shape[0]\nc.d['n'] -= x.size(0)",
+            "n, vars(c)",
+        ),
+        1,
+    ),
     "count that is reset": (doing("c = Space(n=0)", "c.n += 1", "c", "c.n *= n % 2"), 1),
     "count in a module": (doing("m = torch.nn.ReLU(); m.n = 0", "m.n += 1\nreturn m(x)", "m.n"), 1),
     "assignment": (doing("c = Box()", "c.v = 5\nreturn x * c.v", "c.v", "c.v = n"), 2),
@@ -310,7 +318,10 @@ EAGER = {
         "c['n']",
     ),
     "count seen from the end": (doing("c = [0]", "c[0] += 1\nreturn x * c[-1]", "c"), "c[0]"),
-    "rows seen": (doing("c = Box(n=0)", "c.n += x.shape[0]", "c.n"), "c.n"),
+    "sum of floats": (doing("c = Box(n=0.5)", "c.n += 0.1", "c.n"), "c.n"),
+    "count of a count": (doing("n = 1", "global n\nn += n", "n"), "n"),
+    "count seen first": (doing("n = 1", "global n\ny = x * n\nn += 1\nreturn y", "n"), "n"),
+    "doubling": (doing("c = Box(n=1, m=0)", "c.n *= 2\nc.m += 1", "c.n"), "c.n"),
     "list": (doing("c = [1, 2, 3, 4, 5, 6]", "return x * c.pop()", "c"), "c"),
     "array": (doing("c = np.ones(2)", "c[:] += 1\nreturn x * c[0]", "c"), "c"),
     "state of a recurrence": (
@@ -385,8 +396,24 @@ def test_what_cannot_be_guarded_runs_eagerly_with_one_warning(name):
     function, (warning,) = compare(source)
     assert "'f' runs eagerly" in warning and (f"`{variable}`" if variable else "`") in warning
     assert function.trace_count <= 2
-    with pytest.raises(sl.TraceError, match="there is no graph, because the function .*`"):
-        _ = function.graph
+
+
+@pytest.mark.parametrize(
+    "name", ["counter", "list", "Generator", "iterator", "state of a recurrence"]
+)
+def test_there_is_no_graph_where_each_call_differs(name):
+    source, variable = EAGER[name]
+    with pytest.raises(sl.TraceError, match=f"no graph, because the function .*`{variable}`"):
+        _ = compare(source)[0].graph
+
+
+@pytest.mark.parametrize("action", ["print(x)", "time.time()", "log.append(1)", "lock.locked()"])
+def test_a_function_that_only_reports_still_has_a_graph_to_save(action, tmp_path):
+    function, _ = compare(doing("log, lock = [], threading.Lock()", f"{action}\nreturn -x", "log"))
+    with pytest.warns(UserWarning, match="Its graph does not"):
+        function.graph.save(tmp_path / "graph")
+    assert sl.Graph.load(tmp_path / "graph")(torch.ones(4))[0].tolist() == [-1] * 4
+    assert function.__wrapped__.__globals__["log"] in ([], [1] * 5)
 
 
 def test_a_change_of_state_never_turns_a_running_function_into_an_error():

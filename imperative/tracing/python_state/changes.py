@@ -11,6 +11,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
 from ....core.errors import TraceError
+from ..context import Varying, gravest
 from ..sizes import SYMBOLIC, settled
 from .guard import is_unchanged
 from .kinds import is_a, is_immutable, is_stand_in
@@ -61,25 +62,22 @@ class Changes:
 
         return list(filter(lasts, self.guarded))
 
-    def repeats(self, among: Collection[Watched] | None = None) -> Iterator[Callable[[], object]]:
-        """Actions that make the changes again. They tie the graph to any size that was stored."""
-        for each, now in self._changed.items():
-            if among is not None and each not in among:
-                continue
-            if isinstance(each, Place) and each in self._counts:
-                yield functools.partial(_count, each, now - each.before)
-            elif not isinstance(each, Reading):
-                yield functools.partial(each.put, settled(now))
+    def counts(self) -> dict[Place, Any]:
+        """What was added to each, which may be a symbolic size."""
+        changed = (each for each in self._counts if each in self._changed)
+        return {each: self._changed[each] - each.before for each in changed}
 
-    @property
-    def changed(self) -> set[Watched]:
-        return set(self._changed)
+    def assignments(self) -> Iterator[tuple[Watched, Callable[[], object]]]:
+        """Actions that make the other changes again. They tie the graph to any stored size."""
+        for each, now in self._changed.items():
+            if each not in self._counts and not isinstance(each, Reading):
+                yield each, functools.partial(each.put, settled(now))
 
     def _judge(self, watched: Watched, now: Any) -> None:
         if isinstance(watched, Reading):
             if watched.put is not None:
                 self._changed[watched] = now
-                self._find_fault(watched, f"changes and reads `{watched.name}`")
+                self._find_fault(watched, Varying(f"changes and reads `{watched.name}`"))
             return
         if isinstance(watched, Place) and not (watched.may_be_written or self._stand_ins_in([now])):
             # Another thread did this, or a library that fills in an attribute when first asked.
@@ -87,7 +85,9 @@ class Changes:
             return
         self._changed[watched] = now
         if isinstance(watched, Place):
-            if watched not in self._counts:
+            if watched in self._counts:
+                self.has_left_stand_ins |= type(now) is not int
+            else:
                 self._judge_value(watched, watched.name, watched.before, now, watched.is_read)
         elif issubclass(watched.base, dict):
             old, new = watched.as_dict(watched.before), watched.as_dict(now)
@@ -100,8 +100,10 @@ class Changes:
             self._judge_value(watched, watched.name, MISSING, now, is_read=False)
         elif self._stand_ins_in(now):
             self._judge_value(watched, watched.name, watched.before, now, is_read=False)
+        elif same(watched.before, now[: len(watched.before)]):
+            self._find_fault(watched, f"adds to `{watched.name}`")
         else:
-            self._find_fault(watched, f"changes `{watched.name}`")
+            self._find_fault(watched, Varying(f"changes and reads `{watched.name}`"))
 
     def _judge_value(
         self, watched: Place | Contents, name: str, old: Any, new: Any, is_read: bool
@@ -118,9 +120,12 @@ class Changes:
                     f"`{name}`, which a graph cannot repeat; change tensors in place, or return "
                     "the tensor and store it outside"
                 )
-            self._find_fault(watched, f"stores a tensor in `{name}`")
+            fault = f"stores a tensor in `{name}`"
+            self._find_fault(
+                watched, Varying(fault) if is_read and isinstance(watched, Place) else fault
+            )
         elif is_read and not _is_flag(old):
-            self._find_fault(watched, f"changes and reads `{name}`")
+            self._find_fault(watched, Varying(f"changes and reads `{name}`"))
         elif (stand_ins and not _is_sizes(new)) or isinstance(watched, Contents) & bool(stand_ins):
             self._find_fault(watched, f"stores a size in `{name}`")
         elif self._has_formatted and not _is_flag(new) and not is_a(new, (int, float)):
@@ -131,7 +136,7 @@ class Changes:
             self.first_time_only = name  # each call would need a new object
 
     def _find_fault(self, watched: Watched, fault: str) -> None:
-        self.fault = self.fault or fault
+        self.fault = gravest(self.fault, fault)
         self._faulty.add(watched)
 
     def _stand_ins_in(self, values: Collection[Any]) -> set[type]:
@@ -161,12 +166,9 @@ def _counts(everything: list[Watched]) -> Iterator[Place]:
     in_lists = Counter(id(each.holder) for each in places if type(each.key) is int)
     for each in places:
         is_alone = id(each.holder) not in whole and in_lists[id(each.holder)] < 2
-        if is_alone and each.is_only_counted and each.may_be_written and type(each.before) is int:
+        is_integer = type(each.before) is int and type(each.now()) in (int, torch.SymInt)
+        if is_alone and is_integer and each.is_only_counted and each.may_be_written:
             yield each
-
-
-def _count(place: Place, amount: int) -> None:
-    place.put(place.now() + amount)
 
 
 def _is_flag(value: Any) -> bool:

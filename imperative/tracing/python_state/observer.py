@@ -23,7 +23,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from ..context import Unrepeatable
+from ..context import Unrepeatable, gravest
 from . import places
 from .guard import is_unchanged
 from .hooks import AttributeHooks
@@ -84,7 +84,7 @@ class Observer:
         self.changed_early: set[Watched] = set()  # before the first step that is postponed
 
     def stop(self, reason: str) -> None:
-        self.reason = self.reason or reason
+        self.reason = gravest(self.reason, reason) if self._insists else self.reason or reason
         self.check()
 
     def check(self) -> None:

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 class Action(Enum):
     READ = auto()  # or anything else that can be done with a value
     WRITE = auto()
-    COUNT = auto()  # `+= 1`
+    COUNT = auto()  # `+=` or `-=`
     MEASURE = auto()  # `len(value)`
     SHARE = auto()  # `torch.from_numpy(value)`
 
@@ -84,7 +84,8 @@ def _instructions(code: CodeType) -> Iterator[_Instruction]:
         if each.opname in _PAIRS:
             parts = list(zip(_PAIRS[each.opname], each.argval, strict=True))
         elif each.opname == "BINARY_OP":
-            parts = [(_OPERATORS.get(each.argrepr, "other"), None)]
+            other = "update" if each.argrepr.endswith("=") else "other"
+            parts = [(_OPERATORS.get(each.argrepr, other), None)]
         else:
             other = "other_local" if each.opcode in dis.haslocal else "other"
             parts = [(_KINDS.get(each.opname, other), each.argval)]
@@ -118,7 +119,7 @@ class CodeUses:
             scope = kind.removeprefix("set_")
             if scope == "global" or (scope == "cell" and name in self._code.co_freevars):
                 if kind != scope:
-                    uses = [] if self._counts_variable(at - 3) else [Use((), Action.WRITE)]
+                    uses = [Use((), Action.COUNT if self._match(at - 1, "add") else Action.WRITE)]
                 else:
                     uses = [Use((), Action.COUNT)] if self._counts_variable(at) else self._uses(at)
                 yield from (Variable(scope == "global", name, use) for use in uses)
@@ -182,33 +183,33 @@ class CodeUses:
     def _match(self, at: int, *kinds: str) -> bool:
         return at >= 0 and tuple(each.kind for each in self._list[at : at + len(kinds)]) == kinds
 
-    def _adds_integer(self, at: int) -> bool:
-        return self._match(at, "constant", "add") and type(self._list[at].argument) is int
+    def _is_added_to(self, at: int, *store: str) -> bool:
+        """Whether the next `+=` or the like adds to what `at` loads, and ends in that store."""
+        for end in range(at + 1, len(self._list)):
+            each = self._list[end]
+            if each.is_jump_target or (each.kind in _LOADS and each[:2] == self._list[at][:2]):
+                return False
+            if each.kind in ("add", "update"):
+                if not self._match(end, "add", *store):
+                    return False
+                return bool(self._list[end + len(store)].argument == self._list[at].argument)
+        return False
 
     def _counts_variable(self, at: int) -> bool:
-        if at < 0 or not self._adds_integer(at + 1):
-            return False
-        kind, name, *_ = self._list[at]
-        is_straight = not any(each.is_jump_target for each in self._list[at + 1 : at + 4])
-        return is_straight and self._list[at + 3][:2] == (f"set_{kind}", name)
+        return self._is_added_to(at, f"set_{self._list[at].kind}")
 
     def _counts_attribute(self, at: int) -> bool:
-        return (
-            self._match(at, "copy", "attribute")
-            and self._adds_integer(at + 2)
-            and self._match(at + 4, "swap", "set_attribute")
-        )
+        is_target = self._match(at, "copy", "attribute")
+        return is_target and self._is_added_to(at + 1, "swap", "set_attribute")
 
     def _counts_item(self, at: int) -> bool:
-        return (
-            self._match(at, "copy", "copy", "item")
-            and self._adds_integer(at + 3)
-            and self._match(at + 5, "swap", "swap", "set_item")
-        )
+        is_target = self._match(at, "copy", "copy", "item")
+        return is_target and self._is_added_to(at + 2, "swap", "swap", "set_item")
 
     def is_counting(self, offset: int) -> bool:
         """Whether the instruction at `offset` is the store that ends `thing.count += 1`."""
-        return self._counts_attribute(bisect.bisect_right(self._offsets, offset) - 6)
+        at = bisect.bisect_right(self._offsets, offset) - 1
+        return self._match(at - 2, "add", "swap", "set_attribute")
 
 
 @functools.lru_cache(maxsize=1024)

@@ -8,6 +8,7 @@ is used. What can be neither compared nor put back, such as an iterator, stops t
 import contextvars
 import functools
 import gc
+import io
 import math
 import os
 import random
@@ -21,6 +22,7 @@ import numpy as np
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
+from ..context import Varying
 from . import places
 from .kinds import (
     CONSTANT,
@@ -210,9 +212,11 @@ class Watch:
 
     def _reach_native_part(self, value: Any, name: str) -> None:
         base = native_base(type(value))
-        if base is object or issubclass(base, CONSTANT):
-            if hasattr(type(value), "__next__") and author_of_class(type(value)) is not Author.USER:
-                self._stop(f"uses `{name}`, an iterator, which cannot be rewound")
+        is_iterator = hasattr(type(value), "__next__") and not is_a(value, io.IOBase)
+        if is_iterator and (base is not object or author_of_class(type(value)) is not Author.USER):
+            self._stop(Varying(f"uses `{name}`, an iterator, which cannot be rewound"))
+        elif base is object or issubclass(base, CONSTANT):
+            return
         elif issubclass(base, (tuple, frozenset)):
             self._reach_items(enumerate(base.__iter__(value)), name)
         elif base in CONTAINERS:
