@@ -19,7 +19,6 @@ from .variant import Variant
 
 _KEPT_VARIANTS = 32
 
-
 Modes = tuple[bool, torch.dtype, Any]
 
 
@@ -35,7 +34,7 @@ def _modes() -> Modes:
 def _under(modes: Modes) -> Iterator[None]:
     with_gradients, _, casting = modes
     with torch.set_grad_enabled(with_gradients), ExitStack() as stack:
-        for kind, dtype in zip(("cpu", "cuda"), casting or (False, False), strict=True):
+        for kind, dtype in zip(("cpu", "cuda"), casting or (None, None), strict=True):
             if dtype or torch.is_autocast_enabled(kind):
                 stack.enter_context(torch.autocast(kind, dtype or None, enabled=bool(dtype)))
         yield

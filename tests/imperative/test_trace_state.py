@@ -9,6 +9,7 @@ import contextlib
 import cProfile
 import gc
 import io
+import math
 import os
 import signal
 import sys
@@ -41,6 +42,7 @@ def look(): pass
 def isolate(monkeypatch):
     monkeypatch.setenv("SCALE", "1")
     monkeypatch.setitem(sys.modules, "settings", None)
+    monkeypatch.setattr(math, "tau", math.tau)
 
 
 def module_of(source):
@@ -170,6 +172,17 @@ READS = {
         "settings.scale = n",
     ),
     "import": ("def g():\n from settings import scale\n return scale", "g()", "settings.scale = n"),
+    "import of a library": (
+        "def g():\n import math\n return math.tau\nimport math",
+        "g()",
+        "math.tau = n",
+    ),
+    "helper hidden from torch.compile": (
+        "c = [1]\n@torch.compiler.disable\ndef g(): return c[0]",
+        "g()",
+        "c[0] = n",
+    ),
+    "class of an object": (CLASS + "\nclass D: v = 2", "c.v", "c.__class__ = [C, D][n - 1]"),
     "import_module": (
         "import importlib",
         "importlib.import_module('settings').scale",
@@ -342,6 +355,20 @@ EAGER = {
             "kept",
         ),
         "kept",
+    ),
+    "tensor stored, then seen": (
+        doing(
+            "c = {'v': 0}\ndef g(): return vars(*c['v'])",
+            "c.update(v=[Box(y=-x)])\ng()",
+            "vars(*c['v'])",
+        ),
+        "c['v']",
+    ),
+    "tensor stored, then seen whole": (
+        doing(
+            "c = {'v': 0}\ndef g(): return len({**c})\ndef h(x): c['v'] = [-x]", "h(x)\ng()", "c"
+        ),
+        "c['v']",
     ),
     "Random": (doing("c = Box(r=random.Random(0))", "return x * c.r.gauss()"), "c.r"),
     "Generator": (doing("r = np.random.default_rng(0)", "return x * r.random()"), "r"),
@@ -627,6 +654,15 @@ def test_a_profiler_goes_on_after_a_capture():
         module.change(3)
     assert module.change.__code__ in [each.code for each in profile.getstats()]
     assert function(torch.ones(1)) == 3 and function.trace_count == 2
+
+
+def test_torchs_profiler_of_stacks_is_left_running():
+    function = sl.trace(module_of(reading("", "2", "pass")).f)
+    with torch.profiler.profile(with_stack=True), warnings.catch_warnings(record=True):
+        warnings.simplefilter("always")
+        hook = sys.getprofile()
+        assert function(torch.ones(1)) == 2 and sys.getprofile() is hook
+    assert function(torch.ones(1)) == 2 and function.trace_count == 1
 
 
 class Exported(torch.nn.Module):

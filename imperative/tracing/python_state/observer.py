@@ -45,7 +45,7 @@ Result = TypeVar("Result")
 # Whatever runs below a call into these is not the function's doing.
 _MUTING = (
     *("importlib.", "_frozen_importlib.", "warnings.", "_py_warnings.", "sympy."),
-    *("torch._subclasses.", "torch.fx.experimental.", "torch._dynamo."),
+    *("torch._subclasses.", "torch.fx.experimental."),
 )
 PROFILED = "cannot be captured while a profiler records Python's stack; call it once before"
 _ENVIRONMENT = type(os.environ)
@@ -265,8 +265,9 @@ class Observer:
             watch.use(place, use)
             if code is self._own_code:
                 watch.refuse_tensors_in(place)
-        for module in _imported(uses.imports, uses.names, scope):
-            watch.reach(module, module.__name__)
+        for name, use in uses.imports:
+            for module in _imported(name, scope):
+                watch.follow(module, module.__name__, use)
         watch.namespaces.add_names(uses.names, uses.stored_names)
         if "__dict__" in uses.names:
             watch.namespaces.note_computed_names()
@@ -341,6 +342,8 @@ class Observer:
 
     def _own_place(self, instance: Any, owner: str, name: str, member: Any) -> Place | None:
         label = f"{owner}.{name}"
+        if users_classes(type(instance)):
+            self.watch.place(f"type({owner})", places.ATTRIBUTE, instance, "__class__")
         if type(member) is types.MemberDescriptorType:
             return self.watch.place(label, places.SLOT, instance, member)
         if not type(instance).__dictoffset__:
@@ -384,14 +387,11 @@ def _code_of(function: Any) -> CodeType | None:
     return getattr(inner, "__code__", None)
 
 
-def _imported(
-    imports: set[str], names: set[str], scope: dict[str, Any]
-) -> Iterator[types.ModuleType]:
-    """The modules that `import` statements in a function may give it."""
+def _imported(name: str, scope: dict[str, Any]) -> Iterator[types.ModuleType]:
+    """The modules that an `import` statement, absolute or relative, may give a function."""
     package = (scope.get("__package__") or "").split(".")
-    for name in imports:
-        for depth in range(len(package) + 1):
-            full = ".".join(filter(None, [*package[:depth], name]))
-            for each in (full, full.partition(".")[0]):
-                if each in sys.modules:
-                    yield sys.modules[each]
+    for depth in range(len(package) + 1):
+        full = ".".join(filter(None, [*package[:depth], name]))
+        for each in dict.fromkeys((full, full.partition(".")[0])):
+            if is_a(sys.modules.get(each), types.ModuleType):
+                yield sys.modules[each]

@@ -63,7 +63,13 @@ _KINDS = {
     **dict.fromkeys(("STORE_DEREF", "DELETE_DEREF"), "set_cell"),
     **dict.fromkeys(("STORE_ATTR", "DELETE_ATTR"), "set_attribute"),
     **{"STORE_FAST": "set_local", "BINARY_SUBSCR": "item", "STORE_SUBSCR": "set_item"},
-    **{"IMPORT_NAME": "import", "CALL": "call", "COPY": "copy", "SWAP": "swap"},
+    **{
+        "IMPORT_NAME": "import",
+        "IMPORT_FROM": "from",
+        "CALL": "call",
+        "COPY": "copy",
+        "SWAP": "swap",
+    },
 }
 _PAIRS = {
     "LOAD_FAST_LOAD_FAST": ("local", "local"),
@@ -99,8 +105,8 @@ class CodeUses:
         self._code, self._list = code, list(_instructions(code))
         self._offsets = [each.offset for each in self._list]
         self.variables = list(dict.fromkeys(self._variables()))
-        self.imports = self._arguments("import")
-        self.stored_names = self._arguments("set_attribute")
+        self.imports = list(self._imports())
+        self.stored_names = {e.argument for e in self._list if e.kind == "set_attribute"}
         self.names = {*code.co_names}
         self.strings = {each for each in code.co_consts if type(each) is str}
 
@@ -111,8 +117,16 @@ class CodeUses:
             return [Use()]
         return [Use((), Action.COUNT)] if self._counts_attribute(at - 1) else self._uses(at)
 
-    def _arguments(self, kind: str) -> set[str]:
-        return {each.argument for each in self._list if each.kind == kind}
+    def _imports(self) -> Iterator[tuple[str, Use]]:
+        module = ""
+        for at, (kind, name, *_) in enumerate(self._list):
+            if kind == "import":
+                module = name
+                if not self._match(at + 1, "from"):
+                    yield from ((module, use) for use in self._uses(at))
+            elif kind == "from":
+                for path, action in self._uses(at):
+                    yield module, Use((Step(True, name), *path), action)
 
     def _variables(self) -> Iterator[Variable]:
         for at, (kind, name, *_) in enumerate(self._list):

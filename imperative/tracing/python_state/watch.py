@@ -75,6 +75,8 @@ class Watch:
         self.reached: dict[int, tuple[Any, str]] = {}
         self.functions: dict[int, list[types.FunctionType]] = {}  # by the id of their code
         self.tensors: list[tuple[torch.Tensor, bool]] = []  # with their `requires_grad`
+        self._reached_whole: set[int] = set()
+        self._places_in: dict[int, list[Place]] = {}  # by the id of their holder
         self.caches: list[tuple[Any, str]] = []
         self.namespaces = Namespaces(self._use_name)
         self._room = _MOST_ITEMS if is_limited else math.inf
@@ -109,7 +111,8 @@ class Watch:
         """`owner` identifies a holder that is made anew each time, as `vars(kind)` is."""
         identity = (id(holder if owner is None else owner), access.read, key)
         if identity not in self.watched:
-            self._add(identity, Place(name, access, holder, key))
+            self._add(identity, new := Place(name, access, holder, key))
+            self._places_in.setdefault(id(holder), []).append(new)
         place = self.watched[identity]
         assert isinstance(place, Place)
         return place
@@ -134,7 +137,8 @@ class Watch:
         place.is_only_counted &= is_counted
         place.may_be_written |= use.changes_place
         # What the function has put there itself was reached already, or is its own.
-        if action is not Action.WRITE and place.before is not MISSING:
+        is_done = place.before is MISSING or id(place.holder) in self._reached_whole
+        if action is not Action.WRITE and not is_done:
             self.follow(place.before, place.name, use)
 
     def follow(self, value: Any, name: str, use: Use) -> None:
@@ -252,16 +256,17 @@ class Watch:
             self._stop(f"calls `{impure}` through `{name}`")
 
     def _reach_container(self, container: Any, name: str, as_attributes: bool = False) -> None:
-        if (id(container),) not in self.watched:
-            self._make_room(name, len(container))
-        contents = self.add_contents(name, container, as_attributes)
-        if not issubclass(contents.base, dict):
-            self._reach_items(enumerate(contents.before), name)
+        if id(container) in self._reached_whole:
             return
-        count = len(contents.before) // 2
-        keys, values = contents.before[:count], contents.before[count:]
-        self._reach_items(enumerate(keys), name)
-        self._reach_items(zip(keys, values, strict=True), name, as_attributes)
+        self._make_room(name, len(container))
+        contents = self.add_contents(name, container, as_attributes)
+        self._reached_whole.add(id(container))
+        # What the function has already put there is its own, and stands for what was there before.
+        earlier = {id(each.now()): each.before for each in self._places_in.get(id(container), ())}
+        items = [earlier.get(id(each), each) for each in contents.before]
+        count = len(items) // 2 if issubclass(contents.base, dict) else len(items)
+        self._reach_items(enumerate(items[:count]), name)
+        self._reach_items(zip(items, items[count:], strict=False), name, as_attributes)
         if contents.base is defaultdict:
             self.reach(container.default_factory, name)
 
