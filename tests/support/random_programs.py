@@ -43,7 +43,9 @@ def _lookup_then_record(s):
 
 
 def _commit(s):
-    handle = sl.sparse_gradient_commit_async(s.name, s.ids, s.x, s.session, 0, 0, 1, 0.1, 2.0)
+    # Each call commits step 0, and a repeat must hold what the first held.
+    ids, rows = torch.arange(3) * 2, torch.eye(DIM) - s.rng.random()
+    handle = sl.sparse_gradient_commit_async(s.name, ids, rows, s.session, 0, 0, 1, 0.1, 2.0)
     sl.sparse_gradient_commit_wait(handle)
 
 
