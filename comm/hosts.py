@@ -8,6 +8,7 @@ import struct
 import sys
 from pathlib import Path
 
+from ..core.cgroups import cpu_quota
 from ..core.errors import InvalidArgumentError
 
 _GET_INTERFACE_ADDRESS = 0x8915
@@ -23,7 +24,9 @@ def host_identity() -> str:
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """The cores that this process may run on, or its container's quota if that is lower."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, cpu_quota() or sys.maxsize)
 
 
 def is_loopback(host: str) -> bool:

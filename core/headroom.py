@@ -4,51 +4,29 @@ Mapping memory nearly always succeeds there, and the kill comes at first touch. 
 it into an exception.
 """
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable
 from pathlib import Path
+from typing import ParamSpec, TypeVar
 
+from .cgroups import memory_left, named_numbers
 from .errors import OutOfMemoryError
 
 # Left for the rest of the program, so that it can still handle the error and save.
 _RESERVE = 128 << 20
 _WORTH_ASKING = 1 << 20
+# Asking takes a fraction of a millisecond, which a step should not pay for a little scratch memory.
+_SCRATCH_WORTH_ASKING = 64 << 20
 
-# For cgroup versions 2 and 1: the controller's name, its limit, its use, its droppable cache.
-_CGROUP_FILES = (
-    ("", "memory.max", "memory.current", "inactive_file"),
-    ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
-)
-
-
-def _numbers(path: Path) -> dict[str, int]:
-    lines = (line.replace(":", " ").split() for line in path.read_text().splitlines())
-    return {words[0]: int(words[1]) for words in lines}
-
-
-def _room_in_cgroups(root: Path) -> Iterator[int]:
-    try:
-        lines = [
-            line.split(":", 2) for line in (root / "proc/self/cgroup").read_text().splitlines()
-        ]
-    except OSError:
-        return
-    groups = {name: path for _, names, path in lines for name in names.split(",")}
-    for controller, limit, used, cache in _CGROUP_FILES:
-        group = Path(groups.get(controller, "/").lstrip("/"))
-        for level in (group, *group.parents):
-            folder = root / "sys/fs/cgroup" / controller / level
-            try:
-                room = int((folder / limit).read_text()) - int((folder / used).read_text())
-                yield room + _numbers(folder / "memory.stat").get(cache, 0)
-            except (OSError, ValueError):  # no such level, or the limit is "max"
-                continue
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 def available_bytes(root: Path = Path("/")) -> int | None:
     """None where the system does not say."""
     try:
-        system = _numbers(root / "proc/meminfo")
-        return min([1024 * (system["MemAvailable"] + system["SwapFree"]), *_room_in_cgroups(root)])
+        system = named_numbers(root / "proc/meminfo")
+        return min([1024 * (system["MemAvailable"] + system["SwapFree"]), *memory_left(root)])
     except (OSError, KeyError, ValueError):
         return None
 
@@ -61,3 +39,32 @@ def require_memory(size: int, purpose: str) -> None:
             f"{max(available - _RESERVE, 0) / 2**20:,.0f} MiB can be spared; nothing was changed. "
             "Free some memory, erase rows or use smaller batches"
         )
+
+
+def require_scratch(size: int, purpose: str) -> None:
+    """`require_memory` for what every call of its kind takes and gives back."""
+    if size >= _SCRATCH_WORTH_ASKING:
+        require_memory(size, purpose)
+
+
+def out_of_memory(refusal: MemoryError) -> OutOfMemoryError:
+    """Our error for an allocation that Python, numpy or a kernel was refused."""
+    return OutOfMemoryError(
+        f"memory ran out ({str(refusal) or 'an allocation was refused'}). "
+        "Free some memory, erase rows or use smaller batches"
+    )
+
+
+def reports_out_of_memory(function: Callable[P, T]) -> Callable[P, T]:
+    """For a function that makes all of its allocations before its first change."""
+
+    @functools.wraps(function)
+    def run(*arguments: P.args, **options: P.kwargs) -> T:
+        try:
+            return function(*arguments, **options)
+        except OutOfMemoryError:
+            raise
+        except MemoryError as refusal:
+            raise out_of_memory(refusal) from refusal
+
+    return run

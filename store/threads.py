@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from ..comm.hosts import usable_cores
+from ..core.cgroups import cpu_quota
 
 # Below this much work for each thread, waking one costs more than it saves.
 _BYTES_PER_THREAD = 1 << 20
@@ -28,17 +29,20 @@ class _Job:
 
     def __init__(self, kernel: Callable[..., None], arguments: tuple[Any, ...], helpers: int):
         self.kernel, self.arguments = kernel, arguments
-        self.seats = [threading.Lock() for _ in range(helpers)]
+        self.seats = [threading.RLock() for _ in range(helpers)]
         self.open = True
         self.failure: BaseException | None = None
 
     def help(self, seat: int) -> None:
-        with self.seats[seat]:
-            try:
-                if self.open:
-                    self.kernel(*self.arguments)
-            except BaseException as error:
-                self.failure = error
+        if not self.seats[seat].acquire(blocking=False):
+            return
+        try:
+            if self.open:
+                self.kernel(*self.arguments)
+        except BaseException as error:
+            self.failure = error
+        finally:
+            self.seats[seat].release()
 
     def close(self) -> None:
         """Wait even through Ctrl-C: helpers are using memory that only the caller keeps alive."""
@@ -46,13 +50,13 @@ class _Job:
             try:
                 self.open = False
                 for seat in self.seats:
-                    with seat:
-                        pass
+                    seat.acquire()  # for good, and perhaps for the second time
                 break
             except BaseException as interruption:
                 self.failure = interruption
-        if self.failure is not None:
-            raise self.failure
+        failure, self.failure = self.failure, None
+        if failure is not None:
+            raise failure
 
 
 class _Pool:
@@ -64,7 +68,8 @@ class _Pool:
         self._size = 0
 
     def offer(self, job: _Job) -> None:
-        with contextlib.suppress(RuntimeError):  # no more threads can be made: go on with fewer
+        # If no more threads can be made, it goes on with fewer.
+        with contextlib.suppress(RuntimeError, MemoryError):
             while self._size < len(job.seats):
                 threading.Thread(target=self._serve, name="sparseloom", daemon=True).start()
                 self._size += 1
@@ -82,7 +87,8 @@ os.register_at_fork(after_in_child=_pool.reset)
 
 def _thread_limit() -> int:
     if "torch" in sys.modules:
-        return int(sys.modules["torch"].get_num_threads())
+        # torch's default counts the machine's cores, whatever the container may use.
+        return min(int(sys.modules["torch"].get_num_threads()), cpu_quota() or sys.maxsize)
     return usable_cores()
 
 
@@ -102,5 +108,7 @@ def run_tasks(kernel: Callable[..., None], threads: int, *arguments: Any) -> Non
     try:
         _pool.offer(job)
         kernel(cursor, *arguments)
-    finally:
         job.close()
+    except BaseException:
+        job.close()  # perhaps again: Ctrl-C can fall into the first call before it has begun
+        raise
