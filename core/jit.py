@@ -1,5 +1,6 @@
 """How kernels are compiled: by numba, on first use, without the GIL, cached on disk."""
 
+import contextlib
 import functools
 import hashlib
 import inspect
@@ -8,6 +9,8 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+
+from .kernel_cache import KernelCache
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -27,10 +30,10 @@ def kernel(function: F) -> F:
     # numba notices edits to the kernel's own file only. It names the cache after the function,
     # so a digest in the name keeps an edited helper or layout from meeting stale machine code.
     function.__qualname__ += "_" + _source_digest(Path(inspect.getfile(function)).parent)
-    try:
-        return cast(F, numba.njit(cache=True, **_OPTIONS)(function))
-    except RuntimeError:  # no folder is writable: compile in every process
-        return cast(F, numba.njit(**_OPTIONS)(function))
+    compiled: Any = numba.njit(**_OPTIONS)(function)
+    with contextlib.suppress(RuntimeError):  # no folder is writable: compile in every process
+        compiled._cache = KernelCache(function)
+    return cast(F, compiled)
 
 
 def inlined(function: F) -> F:

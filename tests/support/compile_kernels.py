@@ -38,7 +38,7 @@ DTYPES = [
 
 
 def is_cached(kernel):
-    return any(Path(kernel.stats.cache_path).glob(f"*.{kernel.__qualname__}-*.nbi"))
+    return any(Path(kernel.stats.cache_path).glob(f"*.{kernel.__qualname__}-*.nbc"))
 
 
 def in_parallel():
