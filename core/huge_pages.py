@@ -10,14 +10,12 @@ import os
 import numpy as np
 
 from .arrays import Block, address
-from .memory import HUGE_PAGE
+from .memory import HUGE_PAGE, libc
 
 _MAP_FIXED, _MADV_COLLAPSE = 0x10, 25
 
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.restype = ctypes.c_void_p
-_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
-_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+libc.mmap.restype = ctypes.c_void_p
+libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
 
 
 def map_aligned(descriptor: int, protection: int) -> Block:
@@ -26,14 +24,9 @@ def map_aligned(descriptor: int, protection: int) -> Block:
     place = np.frombuffer(mmap.mmap(descriptor, 0, prot=protection), np.uint8)
     block = place[-address(place) % HUGE_PAGE :][: len(place) - HUGE_PAGE]
     flags = mmap.MAP_SHARED | _MAP_FIXED
-    if _libc.mmap(address(block), len(block), protection, flags, descriptor, 0) != address(block):
+    if libc.mmap(address(block), len(block), protection, flags, descriptor, 0) != address(block):
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return block
-
-
-def advise(block: Block, advice: int) -> None:
-    """A system that does not know the advice, or cannot follow it, leaves the memory as it is."""
-    _libc.madvise(address(block), len(block), advice)
 
 
 def collapse(block: Block) -> None:
@@ -44,4 +37,4 @@ def collapse(block: Block) -> None:
     block.take([*range(0, len(block), HUGE_PAGE), -1])
     start = address(block) // HUGE_PAGE * HUGE_PAGE
     size = address(block) + len(block) - start
-    _libc.madvise(start, size + -size % HUGE_PAGE, _MADV_COLLAPSE)
+    libc.madvise(start, size + -size % HUGE_PAGE, _MADV_COLLAPSE)

@@ -8,6 +8,7 @@ from typing import Any, NoReturn, Self
 from ..comm.connection import DEFAULT_TIMEOUT
 from ..core.checks import check_choice, check_seconds
 from ..core.errors import InvalidArgumentError
+from ..core.memory import allocate
 from ..store.catalog import Catalog, current_catalog, use_catalog
 from ..store.client.cluster import Cluster
 from ..store.client.remote_catalog import RemoteCatalog
@@ -61,10 +62,12 @@ class Store:
     def drop_table(self, name: str) -> None:
         """Free a table. Whoever still holds it gets an error on the next use."""
         self._catalog.drop(name)
+        allocate.trim()
 
     def close(self) -> None:
         """Drop every embedded table. Tables on servers stay there."""
         self._catalog.close()
+        allocate.trim()
 
     def __enter__(self) -> Self:
         return self

@@ -9,14 +9,16 @@ import mmap
 import os
 import threading
 import weakref
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from ...comm.shared_memory import new_memory
 from ...core.arrays import Block, address
 from ...core.errors import InvalidArgumentError, OutOfMemoryError
-from ...core.huge_pages import advise, collapse, map_aligned
-from ...core.memory import HUGE_PAGE, Allocator
+from ...core.huge_pages import collapse, map_aligned
+from ...core.memory import HUGE_PAGE, Allocator, SharedPage, advise
 
 _ARENA_BYTES = 1 << 30
 
@@ -31,7 +33,7 @@ class Arena:
         finally:
             os.close(writable)
         weakref.finalize(self, os.close, self.read_only)
-        advise(self._pages, mmap.MADV_HUGEPAGE)
+        advise(self._pages, "MADV_HUGEPAGE")
         self.base = address(self._pages)
 
     def cut(self, size: int) -> Block:
@@ -42,14 +44,33 @@ class Arena:
         return block
 
     def _give_back(self, start: int, size: int) -> None:
-        advise(self._pages[start : start + size], mmap.MADV_REMOVE)
+        advise(self._pages[start : start + size], "MADV_REMOVE")
+
+
+class _EagerAllocator(Allocator):
+    """Trims as soon as a block is dropped. A server may not allocate again for a long time, and has
+    no Ctrl-C to lose in a callback."""
+
+    def _on_loss(self, page: SharedPage) -> Callable[[Any], None]:
+        note = super()._on_loss(page)
+
+        def trim(block: Any) -> None:
+            note(block)
+            # Without waiting, since the collector may call this under any other lock.
+            if self._lock.acquire(blocking=False):
+                try:
+                    self.trim()
+                finally:
+                    self._lock.release()
+
+        return trim
 
 
 class Arenas:
     """An arena lasts as long as one of its blocks."""
 
     def __init__(self) -> None:
-        self.allocate = Allocator(self._pages, collapse)
+        self.allocate = _EagerAllocator(self._pages, collapse, "MADV_REMOVE")
         self._lock = threading.Lock()
         self._numbers = itertools.count()
         self._alive: weakref.WeakValueDictionary[int, Arena] = weakref.WeakValueDictionary()
