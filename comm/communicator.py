@@ -3,7 +3,7 @@
 import functools
 import math
 import threading
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from .calls import Call, agree, encode
 from .modes import MODES, Mode, Shape, normal_axis, result_shape, split_shape
 from .reduction import check_reducible, for_kernel
 from .shm_transport import SharedMemoryTransport
-from .torch_transport import BackendError
+from .torch_transport import BackendError, leak
 from .transport import Payload, Transport
 from .waiting import Waiting
 
@@ -56,13 +56,32 @@ def _plan_all_reduce(mode: str, local_grad: bool, dtype: torch.dtype, shape: Sha
     return compiled and (call, np.frombuffer(encode(call), np.uint8), *compiled)
 
 
+class GroupKey(str):
+    """Names a group and keeps it alive, for graphs and backward passes that outlast a `Group`."""
+
+    group: "Communicator"
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (str.__str__(self),)
+
+
+# Groups whose key was never asked for. Loaded graphs may still name them, by a plain string.
+_unclaimed: set["Communicator"] = set()
+
+
 class Communicator:
-    """`ranks` are the members' numbers in the job, and `rank` is this one's place among them."""
+    """`ranks` are the members' numbers in the job, and `rank` is this one's place among them.
+
+    Its shared memory and connections go with it.
+    """
 
     def __init__(
         self, key: str, ranks: tuple[int, ...], rank: int, timeout: float, links: Links | None
     ) -> None:
-        self.key, self.ranks, self.rank, self.size = key, ranks, rank, len(ranks)
+        self._key, self.ranks, self.rank, self.size = key, ranks, rank, len(ranks)
         # Whether the sender in the last rooted call will take part in a backward pass.
         self.sender_wants_gradient = False
         self._timeout, self._links = timeout, links
@@ -70,6 +89,14 @@ class Communicator:
         # Known once the first call has connected the ranks.
         self._shared_memory: SharedMemoryTransport | None = None
         self._refusal: tuple[type[SparseloomError], str] | None = None
+        _unclaimed.add(self)
+
+    @property
+    def key(self) -> GroupKey:
+        key = GroupKey(self._key)
+        key.group = self
+        _unclaimed.discard(self)
+        return key
 
     def device_name(self, device: torch.device) -> str:
         """Where a call's data travels: tensors that NCCL does not take pass through the host."""
@@ -139,7 +166,10 @@ class Communicator:
 
     def close(self, reason: str, *, release: bool = True) -> None:
         self._refusal, self._shared_memory = (InvalidArgumentError, reason), None
-        if release and self._links is not None:
+        _unclaimed.discard(self)
+        if not release:
+            leak(self)
+        elif self._links is not None:
             self._links.close()
 
     def _run_alone(self, call: Call, mode: Mode, x: torch.Tensor | None) -> torch.Tensor | None:

@@ -5,8 +5,9 @@ dtype, and the same again in backward. `root` counts within the group. With `loc
 backward does not communicate, and keeps only what this rank's own output contributes.
 """
 
-import dataclasses
 import functools
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -23,8 +24,9 @@ from ..ops import CollectiveComm, RemoteRecv, RemoteSend
 from .job import Group, communicator
 
 
-@functools.lru_cache(maxsize=256, typed=True)
-def _op(group: Communicator, mode: str, local_grad: bool, root: Any, *axes: Any) -> CollectiveComm:
+def _new_op(
+    group: Communicator, mode: str, local_grad: bool, average: bool, root: Any, *axes: Any
+) -> CollectiveComm:
     job = current_job()
     split_axis, concat_axis = (check_int("axis", axis, -64, 63) for axis in axes)
     root = check_int("root", root, 0, group.size - 1) if COLLECTIVES[mode].rooted else None
@@ -41,7 +43,21 @@ def _op(group: Communicator, mode: str, local_grad: bool, root: Any, *axes: Any)
         split_axis=split_axis,
         concat_axis=concat_axis,
         root=root,
+        average=average,
     )
+
+
+_cached = functools.lru_cache(maxsize=256, typed=True)
+_world_op = _cached(_new_op)
+# An op keeps its group alive, so each `Group` has a cache that goes with it.
+_op_makers: weakref.WeakKeyDictionary[Group, Callable[..., CollectiveComm]]
+_op_makers = weakref.WeakKeyDictionary()
+
+
+def _op_maker(group: Group | None) -> Callable[..., CollectiveComm]:
+    if group is None:
+        return _world_op
+    return _op_makers.get(group) or _op_makers.setdefault(group, _cached(_new_op))
 
 
 def _collective(
@@ -55,7 +71,7 @@ def _collective(
 ) -> Tensor:
     members = communicator(group)
     try:
-        op = _op(members, mode, local_grad, root, split_axis, concat_axis)
+        op = _op_maker(group)(members, mode, local_grad, False, root, split_axis, concat_axis)
     except TypeError as error:
         raise InvalidArgumentError(f"root and axis must be ints ({error})") from None
     if COLLECTIVES[mode].sends(op.is_root):
@@ -98,13 +114,8 @@ def all_reduce_sum(x: Tensor, group: Group | None = None, *, local_grad: bool = 
 
 def all_reduce_mean(x: Tensor, group: Group | None = None) -> Tensor:
     """One node, so that switching it off leaves `x` as it is."""
-    summing = _op(communicator(group), "all_reduce_sum", False, 0, 0, 0)
-    return _send(_averaging(summing), x)
-
-
-@functools.lru_cache(maxsize=64)
-def _averaging(op: CollectiveComm) -> CollectiveComm:
-    return dataclasses.replace(op, average=True)
+    members = communicator(group)
+    return _send(_op_maker(group)(members, "all_reduce_sum", False, True, 0, 0, 0), x)
 
 
 def all_reduce_max(x: Tensor, group: Group | None = None, *, local_grad: bool = False) -> Tensor:

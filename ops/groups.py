@@ -29,7 +29,8 @@ def check_comp_node(comp_node: str) -> None:
 def group_in(job: Job, key: str) -> Communicator:
     if key not in job.groups:
         raise InvalidArgumentError(
-            f"this rank is in no group {key!r}; its groups are {list(job.groups)}"
+            f"this rank is in no group {key!r}; its groups are {list(job.groups)}. "
+            "A group ends when it is dropped, so keep what new_group() returned"
         )
     return job.groups[key]
 
