@@ -7,7 +7,8 @@ from typing import Any, Protocol
 
 from torch._C._dynamo import eval_frame
 
-from .errors import SparseloomError
+from .errors import OutOfMemoryError, SparseloomError
+from .headroom import out_of_memory
 from .op_def import OpDef
 
 
@@ -35,7 +36,12 @@ _default: Interpreter = _NoInterpreter()
 
 def apply(op: OpDef, *inputs: Any) -> tuple[Any, ...]:
     """Apply `op` and return its outputs. On tensors it runs now; on graph values it adds nodes."""
-    return (_current.get() or _default).apply(op, inputs)
+    try:
+        return (_current.get() or _default).apply(op, inputs)
+    except OutOfMemoryError:
+        raise
+    except MemoryError as refusal:
+        raise out_of_memory(refusal) from refusal
 
 
 def emit(op: OpDef, *inputs: Any) -> tuple[Any, ...]:

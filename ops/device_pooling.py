@@ -1,5 +1,6 @@
 """Expands and pools rows on the device. `store/kernels/pooling.py` does the same on the host."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,6 +15,9 @@ from ..store.kernels.bags import MAX, SQRTN, SUM
 from .device_rows import rows_on_device
 from .tensors import to_ids, to_tensor
 
+_PIECE_FLOATS = 1 << 24
+_NO_PLACE = 2**30
+
 
 def lookup_beside(handle: TableHandle, ids: torch.Tensor) -> torch.Tensor:
     """Each id's row, on the ids' device."""
@@ -24,9 +28,10 @@ def lookup_beside(handle: TableHandle, ids: torch.Tensor) -> torch.Tensor:
 
 
 def pool_on_device(
-    handles: Sequence[TableHandle], bags: Bags, device: torch.device, each_row: bool = False
+    handles: Sequence[TableHandle], bags: Bags, device: torch.device, with_rows: bool = False
 ) -> list[torch.Tensor]:
-    """[batch, features, dim], then each id's row if asked for, or else max pooling's winners."""
+    """[batch, features, dim], then max pooling's winners. `with_rows` adds the distinct rows, and
+    each id's place among them."""
     shape = bags.batch, bags.features, handles[0].dim
     if bags.offsets is None:
         rows, places = rows_on_device(handles, bags, device)
@@ -49,7 +54,7 @@ def pool_on_device(
         pooled = rows.new_zeros(len(offsets) - 1, shape[2])
     if bags.mode != SUM:
         pooled /= factors[0][:, None]
-    return [_by_sample(pooled, shape), *([rows.index_select(0, places)] if each_row else [])]
+    return [_by_sample(pooled, shape), *([rows, places] if with_rows else [])]
 
 
 def _is_member(bags: Bags) -> np.ndarray:
@@ -70,10 +75,17 @@ def _maxima(
     bag_of = np.repeat(np.arange(count), np.diff(offsets))[members]
     more = members, bag_of, (members - offsets[bag_of]).astype(np.int32)
     rows, places, chosen, bag, place = rows_on_device(handles, bags, device, *more)
-    rows = rows.index_select(0, places.index_select(0, chosen))
-    index = bag[:, None].expand_as(rows)
-    best = rows.new_zeros(count, rows.shape[1])
-    best.scatter_reduce_(0, index, rows, "amax", include_self=False)
-    places = place[:, None].expand_as(rows).masked_fill(rows != best.index_select(0, bag), 2**30)
-    winners = torch.zeros_like(best, dtype=torch.int32)
-    return best, winners.scatter_reduce_(0, index, places, "amin", include_self=False)
+    # In pieces, so that no tensor has a row for every id.
+    piece = max(_PIECE_FLOATS // rows.shape[1], 1)
+    pieces = list(zip(*(each.split(piece) for each in (chosen, bag, place)), strict=True))
+    best = rows.new_zeros(count, rows.shape[1]).index_fill_(0, bag, -math.inf)
+    for some, own_bag, _ in pieces:
+        own = rows.index_select(0, places.index_select(0, some))
+        best.scatter_reduce_(0, own_bag[:, None].expand_as(own), own, "amax")
+    winners = torch.zeros_like(best, dtype=torch.int32).index_fill_(0, bag, _NO_PLACE)
+    for some, own_bag, own_place in pieces:
+        own = rows.index_select(0, places.index_select(0, some))
+        lost = own != best.index_select(0, own_bag)
+        candidates = own_place[:, None].expand_as(own).masked_fill(lost, _NO_PLACE)
+        winners.scatter_reduce_(0, own_bag[:, None].expand_as(own), candidates, "amin")
+    return best, winners

@@ -1,9 +1,11 @@
 """The gradients of a pooled lookup: `RecordGradient` and `PooledWeightsGradient`."""
 
 import warnings
+from itertools import pairwise
 
 import torch
 
+from ..core.errors import InvalidArgumentError
 from ..core.op_def import OpDef
 from ..core.tensor_spec import TensorSpec
 from ..core.trait import op_trait
@@ -16,6 +18,8 @@ from .resources import writes_gradients
 from .tensors import Typed, expect, on_host, to_array, to_ids
 
 _PASSES_BEFORE_WARNING = 50
+# The weights' gradient is computed in pieces of about this many products.
+_PIECE_FLOATS = 1 << 20
 
 
 class RecordGradient(Pooling):
@@ -30,7 +34,10 @@ class RecordGradient(Pooling):
 
 
 class PooledWeightsGradient(OpDef):
-    """From the gradient of pooled rows, the offsets and each id's row: each weight's gradient."""
+    """From the gradient of pooled rows, the offsets and rows: each weight's gradient.
+
+    There is a row for each id, unless a fourth input gives each id's place among them.
+    """
 
     weights_device: str = "cpu"
 
@@ -78,23 +85,38 @@ def _infer_record(op: RecordGradient, grad: TensorSpec, *inputs: TensorSpec) -> 
 
 
 def _infer_weights(
-    op: PooledWeightsGradient, grad: Typed, offsets: Typed, rows: Typed
+    op: PooledWeightsGradient, grad: Typed, offsets: Typed, rows: Typed, places: Typed | None = None
 ) -> tuple[TensorSpec]:
     expect("the gradient", grad, torch.float32, ("batch", "features", "dim"))
     expect("offsets", offsets, torch.int64, ("features * batch + 1",))
     expect("rows", rows, torch.float32, ("n", grad.shape[2]))
-    return (TensorSpec(tuple(rows.shape[:1]), torch.float32, op.weights_device),)
+    if places is not None:
+        expect("places", places, torch.int32, ("n",))
+    shape = (rows if places is None else places).shape[:1]
+    return (TensorSpec(tuple(shape), torch.float32, op.weights_device),)
 
 
 def _weights(
-    op: PooledWeightsGradient, grad: torch.Tensor, offsets: torch.Tensor, rows: torch.Tensor
+    op: PooledWeightsGradient,
+    grad: torch.Tensor,
+    offsets: torch.Tensor,
+    rows: torch.Tensor,
+    places: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor]:
-    _infer_weights(op, grad, offsets, rows)
-    by_bag = grad.transpose(0, 1).flatten(0, 1)
+    _infer_weights(op, grad, offsets, rows, places)
+    by_bag, count = grad.transpose(0, 1).flatten(0, 1), len(rows if places is None else places)
     expect("offsets", offsets, torch.int64, (len(by_bag) + 1,))
-    lengths = torch.from_numpy(checked_offsets(to_ids(offsets), 1, len(rows))).diff()
-    by_id = by_bag.repeat_interleave(lengths.to(grad.device), dim=0, output_size=len(rows))
-    return ((by_id * rows).sum(1).to(op.weights_device),)
+    if places is not None and places.is_cpu and ((places < 0) | (places >= len(rows))).any():
+        raise InvalidArgumentError(f"places must lie among the {len(rows)} rows")
+    lengths = torch.from_numpy(checked_offsets(to_ids(offsets), 1, count)).diff()
+    bag_of = torch.repeat_interleave(lengths.to(grad.device), output_size=count)
+    result = rows.new_empty(count)
+    # Even pieces, since torch would sum a lone wide row in another order.
+    pieces = count * grad.shape[2] // _PIECE_FLOATS + 1
+    for start, stop in pairwise(count * piece // pieces for piece in range(pieces + 1)):
+        own = rows[start:stop] if places is None else rows.index_select(0, places[start:stop])
+        result[start:stop] = by_bag.index_select(0, bag_of[start:stop]).mul_(own).sum(1)
+    return (result.to(op.weights_device),)
 
 
 (

@@ -11,11 +11,13 @@ from numpy.typing import NDArray
 
 from ..core.arrays import Floats, Words, address
 from ..core.errors import GradientError, InvalidArgumentError
-from ..core.headroom import require_memory
-from ..core.memory import allocate
+from ..core.headroom import reports_out_of_memory, require_memory, require_scratch
+from ..core.memory import LINE_BYTES, allocate
 from ..core.profiling import profiled
+from ..core.recycling import result_bytes
 from .bags import Bags, check_id_count
 from .kernels import merging
+from .kernels.distinct import SCRATCH_BYTES_PER_ID
 from .threads import run_tasks, threads_for
 
 _KEPT_BYTES = 64 << 20
@@ -30,9 +32,15 @@ class GradientBuffer:
     Scaling it, or testing it, therefore does the same to the whole gradient.
     """
 
+    _ids: Words
+    _sums: Floats
+    # Scratch for an update, which therefore allocates nothing that grows with the gradient.
+    rows: Words
+    _id_capacity: int
+    _is_large: bool
+
     def __init__(self, dim: int) -> None:
         self.dim = dim
-        self.recorded = False
         self._words = np.zeros(merging.BUFFER_WORDS, np.int64)
         self.address = address(self._words)
         self.factor: Floats = self._words[merging.FACTOR :].view(np.float32)[:1]
@@ -40,7 +48,7 @@ class GradientBuffer:
         self._fields: Any = self._words.data
         self._factor: Any = self.factor.data
         self.factor[0] = 1
-        self._move_to(0)
+        self._drop_memory()
 
     def __len__(self) -> int:
         count: int = self._fields[merging.COUNT]
@@ -54,46 +62,52 @@ class GradientBuffer:
     def sums(self) -> Floats:
         return self._sums[: self._fields[merging.COUNT]]
 
+    @property
+    def recorded(self) -> bool:
+        """Whether a gradient has been added since `clear`, even one with no ids."""
+        return bool(self._fields[merging.RECORDED])
+
     def is_clear(self) -> bool:
-        return not self.recorded and self._factor[0] == 1
+        return not self._fields[merging.RECORDED] and self._factor[0] == 1
 
     def clear(self) -> None:
-        self.recorded = False
-        self._fields[merging.COUNT] = 0
+        self._fields[merging.COUNT] = self._fields[merging.RECORDED] = 0
         self._factor[0] = 1.0
         if self._is_large:
-            self._move_to(0)
+            self._drop_memory()
 
     def make_room(self, incoming: int) -> None:
-        needed = self._fields[merging.COUNT] + incoming
-        if needed > self._capacity:
-            check_id_count(needed)
-            self._move_to(needed + needed // 4)
+        """For so many more ids, even if all are distinct."""
+        self.make_room_for_ids(incoming)
+        self._make_room_for_sums(len(self) + incoming)
 
-    def begin_recording(self) -> None:
-        if self.recorded:
-            self.settle()
-        else:
-            self._factor[0], self.recorded = 1.0, True
+    def make_room_for_ids(self, incoming: int) -> None:
+        needed = self._fields[merging.COUNT] + incoming
+        if needed > self._id_capacity:
+            check_id_count(needed)
+            capacity = needed + needed // 4
+            require_memory(8 * capacity, f"the gradients of {needed:,} ids")
+            ids = allocate(8 * capacity).view(np.int64)
+            ids[: len(self)] = self.ids
+            self._is_large |= ids.nbytes > _KEPT_BYTES
+            self._fields[merging.IDS], self._ids, self._id_capacity = address(ids), ids, capacity
+
+    def make_room_for_marked(self) -> None:
+        self._make_room_for_sums(self._fields[merging.MARKED])
 
     def settle(self) -> bool:
         """Give the sums their factor. Returns whether they are all usable."""
-        if self._factor[0] == 1:
-            return True
-        factor = self.factor[0]
-        if np.isfinite(factor):
-            with np.errstate(over="ignore", invalid="ignore"):
-                np.multiply(self.sums, factor, out=self.sums)
-            # A factor of 0 may have been NaN, before `nan_to_num_` or `zero_`.
-            self.factor[0] = 1 if 0 < abs(factor) <= 1 or self._usable().all() else np.nan
-        return bool(self.factor[0] == 1)
+        if self._factor[0] != 1:
+            merging.settle(self.address, self.dim)
+        return bool(self._factor[0] == 1)
 
     def require_finite(self, table: str) -> int:
         """Returns the number of ids."""
         count: int = self._fields[merging.COUNT]
         if self._factor[0] == 1 or self.settle():
             return count
-        bad = self.ids[~self._usable()]
+        sizes = np.maximum(self.sums.max(axis=1), -self.sums.min(axis=1))
+        bad = self.ids[~(sizes < merging.GRADIENT_LIMIT)]
         where = f"for id {bad[0]}" if len(bad) else "after scaling"
         raise GradientError(
             f"the gradient of table {table!r} is NaN or infinite {where}, or beyond "
@@ -101,29 +115,44 @@ class GradientBuffer:
             "Check the loss and the inputs, or lower the learning rate"
         )
 
-    def _usable(self) -> NDArray[np.bool_]:
-        return np.asarray((np.abs(self.sums) < merging.GRADIENT_LIMIT).all(axis=1))
+    def _make_room_for_sums(self, needed: int) -> None:
+        if needed <= self._fields[merging.CAPACITY]:
+            return
+        capacity, row_bytes = needed + needed // 4, 4 * self.dim
+        # One block: the rows that the kernels keep before the sums, the sums, and row numbers.
+        sums_start = _whole_lines(merging.SPARE_ROWS * row_bytes)
+        sums_stop = sums_start + capacity * row_bytes
+        size = _whole_lines(sums_stop) + 8 * capacity
+        require_memory(size, f"the gradients of {needed:,} distinct ids")
+        block = allocate(size)
+        sums = block[sums_start:sums_stop].view(np.float32).reshape(capacity, self.dim)
+        sums[: len(self)] = self.sums
+        rows = block[_whole_lines(sums_stop) :].view(np.int64)
+        words = capacity, address(block) + sums_start, address(rows)
+        self._is_large |= size > _KEPT_BYTES
+        self._words[merging.CAPACITY : merging.ROWS + 1], self._sums, self.rows = words, sums, rows
 
-    def _move_to(self, capacity: int) -> None:
-        require_memory(capacity * (8 + 4 * self.dim), f"the gradients of {capacity:,} ids")
-        ids = allocate(8 * capacity).view(np.int64)
-        sums = allocate(4 * self.dim * capacity).view(np.float32).reshape(capacity, self.dim)
-        if len(self):
-            ids[: len(self)], sums[: len(self)] = self.ids, self.sums
-        self._words[merging.IDS : merging.SUMS + 1] = address(ids), address(sums)
-        self._ids: Words = ids
-        self._sums: Floats = sums
-        self._capacity, self._is_large = capacity, sums.nbytes > _KEPT_BYTES
+    def _drop_memory(self) -> None:
+        # Below 0, since even a gradient with no ids needs the spare rows.
+        self._fields[merging.CAPACITY], self._id_capacity, self._is_large = -1, 0, False
+        self._ids = self.rows = np.empty(0, np.int64)
+        self._sums = np.empty((0, self.dim), np.float32)
+
+
+def _whole_lines(size: int) -> int:
+    return size + -size % LINE_BYTES
 
 
 @profiled("merge gradients")
+@reports_out_of_memory
 def accumulate(
     buffers: Sequence[GradientBuffer],
     bags: Bags,
     gradients: Floats,
     winners: NDArray[np.int32] | None = None,
 ) -> None:
-    """Add [batch, features, dim] gradients, of any strides, to each feature's buffer."""
+    """Add [batch, features, dim] gradients, of any strides, to each feature's buffer: to all of
+    them, or if this raises, to none."""
     dim = buffers[0].dim
     if gradients.shape != (bags.batch, len(buffers), dim):
         raise InvalidArgumentError(
@@ -132,20 +161,24 @@ def accumulate(
     if dim > 1 and gradients.strides[2] != 4:
         gradients = np.ascontiguousarray(gradients)
     layout = bags.layout(dim, winners)
-    numbers, buffer_of_feature, incoming = bags.group_features(buffers)
-    for buffer, count in zip(numbers, incoming.tolist(), strict=True):
-        buffer.make_room(count)
-    for buffer in numbers:
-        buffer.begin_recording()
-    threads = min(threads_for(bags.ids.size, dim), len(numbers))
+    distinct, buffer_of_feature, sizes = bags.group_features(buffers)
+    require_scratch(SCRATCH_BYTES_PER_ID * bags.ids.size, f"merging {bags.ids.size:,} gradients")
+    for buffer, count in zip(distinct, sizes.tolist(), strict=True):
+        buffer.make_room_for_ids(count)
+    addresses = np.array([buffer.address for buffer in distinct], np.int64)
+    marks = result_bytes(4 * (bags.ids.size + merging.MARKS_BETWEEN_FEATURES * bags.features))
+    threads = min(threads_for(bags.ids.size, dim), len(distinct))
+    run_tasks(merging.mark, threads, addresses, sizes, buffer_of_feature, layout, address(marks))
+    for number in sizes.nonzero()[0].tolist():
+        distinct[number].make_room_for_marked()
     run_tasks(
-        merging.merge,
+        merging.add,
         threads,
-        np.array([buffer.address for buffer in numbers], np.int64),
-        incoming,
+        addresses,
         buffer_of_feature,
-        1 if bags.offsets is not None else _buffers_per_task(len(numbers), threads),
+        1 if bags.offsets is not None else _buffers_per_task(len(distinct), threads),
         layout,
+        address(marks),
         address(gradients),
         *gradients.strides[:2],
     )

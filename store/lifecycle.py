@@ -1,14 +1,13 @@
-"""How rows come and go: admission, show and click counts, pins, shrinking and eviction.
+"""How rows come and go: sightings, show and click counts, and shrinking.
 
-The table's lock is held for every call.
+The table's lock is held for every call. Each makes its allocations before its first change.
+Admission and eviction are part of the kernels that write rows.
 """
 
 import numpy as np
 
 from ..core.arrays import Floats, Words
 from ..core.errors import InvalidArgumentError
-from .eviction import Evictor
-from .gradients import GradientBuffer
 from .kernels import layout
 from .lives import LIFE, idle_steps, is_pinned, read_lives, write_lives
 from .options import TableOptions
@@ -26,53 +25,24 @@ def check_counts(counts: Floats) -> None:
 
 
 class Lifecycle:
-    """`shard` is this table's place among the shards and their number, which split `max_rows`."""
-
-    def __init__(self, options: TableOptions, shard: tuple[int, int]) -> None:
-        self.sightings = Sightings(options.admit_after) if options.admit_after > 1 else None
-        self._evictor = None
-        if options.max_rows is not None:
-            share, rest = divmod(options.max_rows, shard[1])
-            self._evictor = Evictor(share + (shard[0] < rest), options.evict)
-        self.acts_on_updates = self.sightings is not None or self._evictor is not None
+    def __init__(self, options: TableOptions) -> None:
+        self.sightings = Sightings() if options.admit_after > 1 else None
         self.has_counts = False
 
-    def admit(self, storage: Storage, gradient: GradientBuffer, rows: Words) -> None:
-        if self.sightings is not None:
-            self.sightings.admit(storage.steps, gradient.ids, rows)
-
-    def after_update(self, storage: Storage, gradient: GradientBuffer, rows: Words) -> None:
-        if self._evictor is not None:
-            self._evictor.enforce(storage, gradient.ids[rows == layout.ABSENT])
-
-    def after_other_write(self, storage: Storage) -> None:
-        if self._evictor is not None:
-            self._evictor.forget()
-            self._evictor.enforce(storage, np.empty(0, np.int64))
-
-    def surplus_after_loading(self, storage: Storage, ids: Words) -> Words:
+    @staticmethod
+    def surplus_after_loading(storage: Storage, ids: Words) -> Words:
         """The ids that must go once `ids` have optimizer state, and so rows.
 
         Weights may be loaded before the state or after it. So rows from outside the checkpoint go
         first, then those that would hold no loaded weights yet, and never one that has both.
         """
-        if self._evictor is None:
+        if storage.view.max_rows is None:
             return ids[:0]
         new = np.unique(ids[find(storage.view, ids) == layout.ABSENT])
         present, rows = live_rows(storage.view, 0, len(storage))
         others = present[~np.isin(present, ids) & ~is_pinned(read_lives(storage, rows))]
-        excess = max(len(present) + len(new) - self._evictor.limit, 0)
+        excess = max(len(present) + len(new) - storage.view.max_rows, 0)
         return np.concatenate([np.sort(others), new])[:excess]
-
-    def set_pins(self, storage: Storage, ids: Words, pin: bool) -> None:
-        """For rows that were just put."""
-        if pin or storage.has_lives:
-            rows = find(storage.view, ids)
-            rows = rows[rows != layout.ABSENT]
-            lives = read_lives(storage, rows)
-            lives["uses"] = lives["uses"] & (layout.PINNED - 1) | np.uint32(pin * layout.PINNED)
-            lives["last_step"] = storage.steps & 0xFFFFFFFF
-            write_lives(storage, rows, lives)
 
     def record(self, storage: Storage, ids: Words, counts: Floats) -> None:
         """`counts` is [n, 2]: shows and clicks. An id with no row is passed over."""
@@ -104,9 +74,7 @@ class Lifecycle:
             failing |= idle_steps(storage, lives) > max_idle_steps
         victims = ids[failing & ~is_pinned(lives)]
         write_lives(storage, rows, lives)
-        erased = erase(storage, victims)
-        self.after_other_write(storage)
-        return erased
+        return erase(storage, victims)
 
     @staticmethod
     def portable(storage: Storage, rows: Words) -> Floats:
@@ -120,4 +88,5 @@ class Lifecycle:
         rows = find(storage.view, ids)
         lives = records[rows != layout.ABSENT].view(LIFE).reshape(-1)
         lives["last_step"] = idle_steps(storage, lives)  # which is its own inverse
+        storage.forget_shortlist()
         write_lives(storage, rows[rows != layout.ABSENT], lives)

@@ -14,11 +14,15 @@ LIFE = np.dtype([("shows", "f4"), ("clicks", "f4"), ("last_step", "u4"), ("uses"
 
 
 def read_lives(storage: Storage, rows: Words) -> Lives:
-    if not storage.has_lives:
-        start_lives(storage)
-    # Never refused for want of memory: eviction follows a write that has already happened.
-    lives = np.empty(len(rows), LIFE)
-    kernels.gather(storage.view.address, layout.LIFE, layout.LIFE_BYTES // 4, rows, address(lives))
+    if storage.has_lives:
+        # Without asking for the memory, so that a table that has run out of it can still be saved.
+        lives, words = np.empty(len(rows), LIFE), layout.LIFE_BYTES // 4
+        kernels.gather(storage.view.address, layout.LIFE, words, rows, address(lives))
+        return lives
+    # A row's version tells when it was last written, so idleness counts from before the plane too.
+    versions = gather(storage.view, layout.TAGS, rows).view(np.uint32)[:, layout.TAG_VERSION // 4]
+    lives = np.zeros(len(rows), LIFE)
+    lives["last_step"] = storage.steps_at(versions) & 0xFFFFFFFF
     return lives
 
 
@@ -37,10 +41,7 @@ def is_pinned(lives: Lives) -> NDArray[np.bool_]:
 
 
 def start_lives(storage: Storage) -> None:
-    """A row's version tells when it was last written, so idleness counts from before now too."""
     _, rows = live_rows(storage.view, 0, len(storage))
-    versions = gather(storage.view, layout.TAGS, rows).view(np.uint32)[:, layout.TAG_VERSION // 4]
-    lives = np.zeros(len(rows), LIFE)
-    lives["last_step"] = storage.steps_at(versions) & 0xFFFFFFFF
+    lives = read_lives(storage, rows)
     storage.add_lives()
     write_lives(storage, rows, lives)

@@ -8,12 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..core.arrays import Floats, Words, address
+from ..core.headroom import reports_out_of_memory, require_scratch
 from ..core.profiling import profiled
 from ..core.recycling import result_bytes
 from .backend import ReadableView, TableBackend
 from .bags import Bags
 from .kernels import pooling
-from .kernels.distinct import deduplicate
+from .kernels.distinct import SCRATCH_BYTES_PER_ID, deduplicate
 from .locking import locked
 from .threads import run_tasks, threads_for
 
@@ -65,8 +66,10 @@ def distinct_ids(
 ) -> tuple[list[tuple[TableBackend, Words]], NDArray[np.int32]]:
     """Each table's distinct ids, and for each id of the bags its place among them all."""
     _, table_of_feature, counts = bags.group_features(list(map(id, tables)))
+    require_scratch(SCRATCH_BYTES_PER_ID * bags.ids.size, f"looking up {bags.ids.size:,} ids")
     unique, slots = np.empty(bags.ids.size, np.int64), np.empty(bags.ids.size, np.int32)
-    deduplicate(bags.id_layout(), table_of_feature, counts, address(unique), slots)
+    marks = np.empty(max(bags.ids_by_feature()), np.uint32)
+    deduplicate(bags.id_layout(), table_of_feature, counts, address(unique), address(marks), slots)
     distinct = {id(table): table for table in tables}.values()
     spans = pairwise(accumulate(counts.tolist(), initial=0))
     return [(t, unique[a:b]) for t, (a, b) in zip(distinct, spans, strict=True)], slots
@@ -87,6 +90,7 @@ def fetch_rows(wanted: Iterable[tuple[TableBackend, Words]], out: Floats) -> Non
             _Lookup([table], Bags(ids), out[start:done]).run_in_place()
 
 
+@reports_out_of_memory
 def pool(tables: Sequence[TableBackend], bags: Bags) -> tuple[Floats, NDArray[np.int32] | None]:
     """Look up each feature in its table; all have one dim.
 
@@ -98,6 +102,21 @@ def pool(tables: Sequence[TableBackend], bags: Bags) -> tuple[Floats, NDArray[np
     return lookup.out, lookup.winners
 
 
+@reports_out_of_memory
+def pool_distinct_rows(
+    tables: Sequence[TableBackend], bags: Bags
+) -> tuple[Floats, Floats, NDArray[np.int32]]:
+    """The pooled rows, the distinct rows that they were pooled from, and each id's place among
+    those. The last of those rows is zeros, for padding."""
+    lookup = _Lookup(tables, bags)
+    rows, (places,) = _run_on_fetched_rows([lookup])
+    rows[-1] = 0
+    if bags.padding_id is not None:
+        places[bags.ids == bags.padding_id] = len(rows) - 1
+    return lookup.out, rows, places
+
+
+@reports_out_of_memory
 def pool_together(requests: Sequence[tuple[Sequence[TableBackend], Bags]]) -> list[Floats]:
     """Several lookups, with one request to each shard for each dim."""
     lookups = [_Lookup(tables, bags) for tables, bags in requests]
@@ -142,11 +161,12 @@ def _read_undisturbed(tables: Sequence[TableBackend], run: Callable[[Words], Non
     return before >= 0 and before == pooling.stable_sequences(addresses)
 
 
-def _run_on_fetched_rows(lookups: Sequence[_Lookup]) -> None:
-    """All have one dim."""
+def _run_on_fetched_rows(lookups: Sequence[_Lookup]) -> tuple[Floats, list[NDArray[np.int32]]]:
+    """All have one dim. Returns the rows with one to spare, and the places of each lookup's ids."""
     plans = [distinct_ids(lookup.tables, lookup.bags) for lookup in lookups]
     starts = list(accumulate((sum(len(ids) for _, ids in own) for own, _ in plans), initial=0))
     rows = _new_floats(starts[-1] + 1, lookups[0].dim)
     fetch_rows((pair for own, _ in plans for pair in own), rows)
     for lookup, (_, slots), start in zip(lookups, plans, starts, strict=False):
         lookup.run(np.empty(0, np.int64), address(rows[start:]), address(slots))
+    return rows, [slots for _, slots in plans]

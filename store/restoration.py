@@ -6,6 +6,7 @@ import numpy as np
 
 from ..core.arrays import address
 from ..core.checks import check_int
+from ..core.headroom import reports_out_of_memory
 from ..core.limits import MAX_ROWS_PER_TABLE
 from .embedded import EmbeddedTable
 from .journal import Mark
@@ -14,7 +15,7 @@ from .kernels.rows import erase_rows
 from .lives import LIFE
 from .options import options_from
 from .pieces import TableFacts, check_piece
-from .rows import reserve_for
+from .rows import evict_excess, reserve_for
 from .storage import MOST_IDLE_STEPS
 from .tensor_bytes import BFLOAT16, Tensors
 
@@ -22,6 +23,7 @@ from .tensor_bytes import BFLOAT16, Tensors
 class Restoration:
     """The target keeps its options, except for the seed and the kind of optimizer."""
 
+    @reports_out_of_memory
     def __init__(self, target: EmbeddedTable, facts: TableFacts) -> None:
         self._target, self._facts, self.is_finished = target, facts, False
         self._saved, optimizer = options_from(facts.options)
@@ -39,6 +41,7 @@ class Restoration:
             storage.add_lives()
         storage.reserve(check_int("rows", facts.rows // shards, 0, MAX_ROWS_PER_TABLE))
 
+    @reports_out_of_memory
     def add(self, piece: Tensors) -> None:
         view, facts = self._storage.view, self._facts
         self.is_finished = False
@@ -56,7 +59,7 @@ class Restoration:
         rows = len(self._storage)
         self._storage.header[layout.SEQUENCE] = 2 * self._span
         mark = self._storage.mark()
-        self._new.lifecycle.after_other_write(self._storage)
+        evict_excess(self._storage)
         self.is_finished = True
         return rows, mark
 

@@ -12,14 +12,12 @@ _ENTRY = np.dtype([("id", "i8"), ("count", "u4"), ("seen", "u4")])
 
 
 class Sightings:
-    def __init__(self, needed: int) -> None:
-        require_memory(admission.SIGHTINGS_BYTES, "counting sightings")
-        self._needed = needed
-        self._entries = allocate(admission.SIGHTINGS_BYTES).view(_ENTRY)
+    """An update's kernel counts them, at `address`."""
 
-    def admit(self, step: int, ids: Words, rows: Words) -> None:
-        memory = address(self._entries)
-        admission.admit(memory, self._needed, step, address(ids), address(rows), len(rows))
+    def __init__(self) -> None:
+        require_memory(admission.SIGHTINGS_BYTES, "counting sightings")
+        self._entries = allocate(admission.SIGHTINGS_BYTES).view(_ENTRY)
+        self.address = address(self._entries)
 
     def since(self, first_step: int | None, steps: int) -> tuple[Words, NDArray[np.uint32]]:
         """The ids seen from `first_step` on, each with its count, step and place in its bucket."""
@@ -35,5 +33,4 @@ class Sightings:
 
     def restore(self, ids: Words, sightings: NDArray[np.uint32], steps: int, exact: bool) -> None:
         """With `exact`, each takes its old place, which needs the same number of shards."""
-        memory = address(self._entries)
-        admission.restore(memory, steps, address(ids), address(sightings), len(ids), exact)
+        admission.restore(self.address, steps, address(ids), address(sightings), len(ids), exact)

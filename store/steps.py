@@ -9,6 +9,7 @@ import numpy as np
 from ..core.arrays import Floats, Words, address
 from ..core.checks import check_float, check_int
 from ..core.errors import CommitError, GradientError, InvalidArgumentError
+from ..core.headroom import reports_out_of_memory
 from ..core.limits import MAX_IDS_PER_CALL, MAX_WORLD_SIZE
 from .embedded import EmbeddedTable
 from .gradients import GradientBuffer
@@ -17,7 +18,7 @@ from .locking import locked
 from .messages import Request, array_in
 from .storage import Storage
 from .threads import run_tasks, threads_for
-from .updates import Update, Writable, apply_updates
+from .updates import Update, Writable, apply_updates, load_kernels
 
 ABSENT = -1
 FindTable = Callable[[str], EmbeddedTable]
@@ -111,8 +112,10 @@ class Step:
             sum((2 * rank + 1) * each.digest for rank, each in self.contributions.items()) % 2**62
         )
 
+    @reports_out_of_memory
     def prepare(self, buffers: dict[str, GradientBuffer], *, reserve: bool) -> None:
         """Sum the contributions into `buffers`. With `reserve`, `apply` cannot fail."""
+        load_kernels()
         ordered = [self.contributions[rank] for rank in sorted(self.contributions)]
         if not any(each.skip for each in ordered):
             self._check(ordered)

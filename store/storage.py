@@ -1,7 +1,7 @@
 """The memory of one table and its growth. `kernels/layout.py` describes what is in it."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -13,7 +13,7 @@ from ..core.headroom import require_memory
 from ..core.limits import MAX_ROWS_PER_TABLE
 from ..core.memory import HUGE_PAGE, Allocator
 from .journal import Journal, Mark
-from .kernels import layout
+from .kernels import eviction, layout
 from .kernels.index import rebuild_index
 from .kernels.initial import INITS
 from .options import TableOptions
@@ -34,6 +34,11 @@ def _index_room(index_bytes: int) -> int:
     return int(index_bytes // layout.LINE_BYTES * layout.BUCKET_ENTRIES * _MAX_INDEX_LOAD)
 
 
+def _first_block(allocate: Allocator, size: int) -> Block:
+    """For memory that even a table of one row has. On a huge page, all of it would be resident."""
+    return allocate(size) if size < HUGE_PAGE // 8 else allocate.on_small_pages(size)
+
+
 @dataclass(frozen=True)
 class Plane:
     record_bytes: int
@@ -42,9 +47,11 @@ class Plane:
     def extended(self, count: int, allocate: Allocator) -> "Plane":
         if self.record_bytes == 0:
             return self
-        sizes = ((_FIRST_SEGMENT_ROWS << k) * self.record_bytes for k in range(count))
-        added = tuple(allocate(size) for size in list(sizes)[len(self.segments) :])
-        return Plane(self.record_bytes, self.segments + added)
+        segments = list(self.segments)
+        for k in range(len(segments), count):
+            size = (_FIRST_SEGMENT_ROWS << k) * self.record_bytes
+            segments.append(allocate(size) if k else _first_block(allocate, size))
+        return Plane(self.record_bytes, tuple(segments))
 
     def parts(self, start: int, stop: int) -> Iterator[Block]:
         """The memory of these rows."""
@@ -71,11 +78,14 @@ class View:
     tags: Plane
     state: Plane
     life: Plane
-    words: Words = field(init=False)
+    max_rows: int | None  # this shard's share
+    scratch: Block | None
+    shortlist: Block | None
+    words: Words = field(init=False)  # those that a reader needs
     address: int = field(init=False)
 
     def __post_init__(self) -> None:
-        words = np.zeros(layout.VIEW_WORDS, np.int64)
+        words = np.zeros(layout.WRITER_VIEW_WORDS, np.int64)
         words[layout.HEADER] = address(self.header)
         words[layout.VIEW_GENERATION] = self.generation
         words[layout.INDEX] = address(self.index)
@@ -94,7 +104,14 @@ class View:
             self.state.describe(words, layout.STATE)
         else:
             self.tags.describe(words, layout.STATE, layout.TAG_STATE)
-        vars(self).update(words=words, address=address(words))
+        words[layout.SCRATCH] = address(self.scratch)
+        words[layout.ADMIT_AFTER] = self.options.admit_after
+        if self.shortlist is not None and self.max_rows is not None:
+            words[layout.SHORTLIST] = address(self.shortlist)
+            words[layout.HEAP_ENTRIES] = eviction.heap_entries(len(self.shortlist))
+            words[layout.MAX_ROWS] = self.max_rows
+            words[layout.BY_USES] = self.options.evict == "lfu"
+        vars(self).update(words=words[: layout.VIEW_WORDS], address=address(words))
 
     @property
     def dim(self) -> int:
@@ -117,10 +134,22 @@ def _state_plane(width: int) -> Plane:
     return Plane(4 * width if width > 1 else 0)
 
 
-class Storage:
-    """Changed by one writer at a time. `view` may be read by any thread at any time."""
+def _share_of(max_rows: int | None, shard: tuple[int, int]) -> int | None:
+    return None if max_rows is None else len(range(shard[0], max_rows, shard[1]))
 
-    def __init__(self, options: TableOptions, state_width: int, allocate: Allocator) -> None:
+
+class Storage:
+    """Changed by one writer at a time. `view` may be read by any thread at any time.
+
+    It holds all the memory that a write needs, so a write for which room was reserved cannot fail.
+    `shard` is the table's place among the shards and their number, which split `max_rows`.
+    """
+
+    def __init__(
+        self, options: TableOptions, state_width: int, allocate: Allocator, shard: tuple[int, int]
+    ) -> None:
+        row_lines = -(-4 * options.dim // layout.LINE_BYTES)
+        scratch_bytes = layout.SCRATCH_ROWS * row_lines * layout.LINE_BYTES
         self.allocate = allocate
         # Rows that prepared commits may still add, and for which room is kept.
         self.promised = 0
@@ -137,11 +166,14 @@ class Storage:
             tags=Plane(layout.TAG_BYTES),
             state=_state_plane(state_width),
             life=Plane(0 if options.max_rows is None else layout.LIFE_BYTES),
+            max_rows=_share_of(options.max_rows, shard),
+            scratch=None if options.dtype == "float32" else _first_block(allocate, scratch_bytes),
+            shortlist=None if options.max_rows is None else allocate(eviction.shortlist_bytes(0)),
         )
         self._room = self._rows_in_use = 0
         # (sequence, steps) where each pause, a run of writes that were no steps, began and ended.
         self._pauses: list[tuple[int, int]] = []
-        self.journal = Journal()
+        self.journal = Journal(self.header)
 
     def __len__(self) -> int:
         return int(self.header[layout.LIVE_ROWS])
@@ -159,6 +191,15 @@ class Storage:
         return int(self.header[layout.SEQUENCE])
 
     @property
+    def erasures(self) -> int:
+        return int(self.header[layout.ERASURES])
+
+    @property
+    def excess(self) -> int:
+        """The rows beyond the table's limit."""
+        return 0 if self.view.max_rows is None else max(len(self) - self.view.max_rows, 0)
+
+    @property
     def has_lives(self) -> bool:
         return self.view.life.record_bytes > 0
 
@@ -174,7 +215,8 @@ class Storage:
             elif not self.has_lives:
                 self._pauses += [before, self._moment()]
         if len(self._pauses) > max(_MOST_PAUSES, len(self) // _ROWS_PER_PAUSE):
-            self._fold_pauses()
+            with suppress(MemoryError):  # the write is done, and the next one tries again
+                self._fold_pauses()
 
     def steps_at(self, versions: NDArray[np.uint32]) -> Words:
         """How many steps the table had taken when rows got these versions."""
@@ -190,7 +232,7 @@ class Storage:
         plane = Plane(layout.LIFE_BYTES).extended(len(view.tags.segments), self.allocate)
         self._publish(replace(view, generation=view.generation + 1, life=plane))
         self._pauses.clear()
-        self.journal = Journal()
+        self.journal = Journal(self.header)
 
     def _fold_pauses(self) -> None:
         """Give the rows new versions, as if every write since their last one had been a step."""
@@ -219,6 +261,15 @@ class Storage:
         """From now on, the changes since this moment can be listed."""
         return self.journal.mark(self.sequence, self.steps)
 
+    def note_evicted(self, victims: Words, erasures_before: int) -> None:
+        if count := self.erasures - erasures_before:
+            self.journal.note_erased(victims[:count], count)
+
+    def forget_shortlist(self) -> None:
+        """Call this before changing rows' life records in any way but by an update or a put."""
+        if self.view.shortlist is not None:
+            eviction.forget(self.view.shortlist)
+
     def has_room(self, new_rows: int) -> bool:
         return len(self) + self.promised + new_rows <= self._room
 
@@ -242,7 +293,9 @@ class Storage:
         room = min(rows + stride, _rows_in(segments), _index_room(index_bytes))
         new_index = index_bytes > len(view.index)
         needed = (room - len(self)) * view.row_bytes + new_index * index_bytes
-        require_memory(needed, f"growing a table to {rows:,} rows")
+        list_bytes = eviction.shortlist_bytes(_rows_in(segments))
+        new_list = view.shortlist is not None and list_bytes > len(view.shortlist)
+        require_memory(needed + new_list * list_bytes, f"growing a table to {rows:,} rows")
         # Whole huge pages would multiply a small table's memory.
         in_use = rows if rows * view.row_bytes >= HUGE_PAGE // 2 else 0
         if new_index or segments > len(view.tags.segments):
@@ -254,6 +307,7 @@ class Storage:
                 tags=view.tags.extended(segments, self.allocate),
                 state=view.state.extended(segments, self.allocate),
                 life=view.life.extended(segments, self.allocate),
+                shortlist=self.allocate(list_bytes) if new_list else view.shortlist,
             )
             if new_index:
                 if in_use:
@@ -270,6 +324,7 @@ class Storage:
         view, plane = self.view, _state_plane(width)
         require_memory(self._room * plane.record_bytes, "the optimizer's state")
         plane = plane.extended(len(view.tags.segments), self.allocate)
+        fresh = replace(view, generation=view.generation + 1, state_width=width, state=plane)
         used = int(self.header[layout.USED_ROWS])
         for k, segment in enumerate(view.tags.segments):
             tags = segment.reshape(-1, layout.TAG_BYTES)
@@ -277,8 +332,8 @@ class Storage:
         self.header[layout.OPTIMIZER_STEPS] = 0
         for part in plane.parts(0, self._rows_in_use):
             self.allocate.put_to_use(part)
-        self.journal = Journal()
-        self._publish(replace(view, generation=view.generation + 1, state_width=width, state=plane))
+        self.journal = Journal(self.header)
+        self._publish(fresh)
 
     def abandon(self) -> None:
         """Tell readers that the table now lives in another storage."""

@@ -13,7 +13,7 @@ from ...core.intrinsics import (
     store_word,
     words_at,
 )
-from ...core.jit import inlined, kernel
+from ...core.jit import called, inlined, kernel
 from .hashing import mix
 from .layout import ABSENT, LINE_BYTES, LOOKAHEAD, REFUSED
 
@@ -42,7 +42,7 @@ def _entry(bucket: int, key: int, step: int) -> int:
     return oldest
 
 
-@kernel
+@called
 def admit(sightings: int, needed: int, step: int, ids: int, rows: int, count: int) -> None:
     """Count a sighting of each absent id, and mark as REFUSED those that have too few."""
     keys, found = words_at(ids), words_at(rows)

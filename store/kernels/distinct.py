@@ -3,8 +3,16 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from ...core.intrinsics import address_of, highest_bit, prefetch, shift_right, words_at
-from ...core.jit import inlined, kernel
+from ...core.intrinsics import (
+    address_of,
+    highest_bit,
+    load_u32,
+    prefetch,
+    shift_right,
+    store_u32,
+    words_at,
+)
+from ...core.jit import called, inlined, kernel
 from .bags import BagLayout, id_span
 from .hashing import mix
 from .layout import LOOKAHEAD
@@ -12,9 +20,14 @@ from .layout import LOOKAHEAD
 Words = NDArray[np.int64]
 Slots = NDArray[np.int32]
 
-# An id's mark is twice its slot, plus FIRST where it comes for the first time.
-FIRST, PADDING = 1, -1
+# An id's mark is a uint32: twice the number of its slot, counted from 1, plus FIRST where it comes
+# for the first time. Padding has slot 0, and always counts as first.
+FIRST = _PADDING = 1
 _EMPTY = -1
+# A hash table up to this size is still in the second cache from being filled.
+_CACHED_PLACES = 1 << 16
+# At most: 16 in the hash table, 8 for a copy of the id, 4 for its mark and 8 among the unique ids.
+SCRATCH_BYTES_PER_ID = 36
 
 
 @inlined
@@ -33,60 +46,64 @@ def _slot_of(key: int, place: int, places: Slots, unique: int, count: int) -> in
 
 
 @inlined
-def new_places(unique: int, known: int, incoming: int) -> Slots:
-    """A hash table of slots that holds the `known` ids, and has room for the incoming ones."""
+def new_scratch(unique: int, known: int, incoming: int) -> tuple[Slots, int]:
+    """A hash table of slots that holds the `known` ids and has room for the incoming ones, and the
+    address of room for a copy of those, which lasts as long as the table."""
     bits = min(highest_bit(known + incoming + 1) + 2, 31)
-    places = np.empty(1 << bits, np.int32)
+    # One allocation, because numba leaks the earlier ones when a later one fails.
+    places = np.empty((1 << bits) + 2 * incoming, np.int32)[: 1 << bits]
     for place in range(len(places)):
         places[place] = _EMPTY
     for slot in range(known):
         key = words_at(unique)[slot]
         _slot_of(key, shift_right(mix(key), 64 - bits), places, unique, slot)
-    return places
+    return places, address_of(places) + 4 * len(places)
 
 
-@inlined
+@called
 def mark_ids(
-    bags: BagLayout, feature: int, places: Slots, unique: int, count: int, marks: int
+    bags: BagLayout, feature: int, places: Slots, copy: int, unique: int, count: int, marks: int
 ) -> int:
     """Add a feature's ids to the `count` unique ones, and return how many there are then."""
     first, step, incoming = id_span(bags, feature, 0, bags.batch)
-    ids, own = words_at(bags.ids + 8 * first), words_at(marks)
-    shift, keys = 64 - highest_bit(len(places)), np.empty(incoming, np.int64)
+    ids, keys = words_at(bags.ids + 8 * first), words_at(copy)
+    shift = 64 - highest_bit(len(places))
     for i in range(incoming):
         prefetch(bags.ids + 8 * (first + (i + 2 * LOOKAHEAD) * step))
-        keys[i] = ids[i * step]
+        keys[i] = key = ids[i * step]
+        store_u32(marks + 4 * i, shift_right(mix(key), shift))
+    is_large = len(places) > _CACHED_PLACES
     for i in range(incoming):
-        own[i] = shift_right(mix(keys[i]), shift)
-    for i in range(incoming):
-        prefetch(address_of(places) + 4 * own[min(i + LOOKAHEAD, incoming - 1)])
+        if is_large:
+            ahead = load_u32(marks + 4 * min(i + LOOKAHEAD, incoming - 1))
+            prefetch(address_of(places) + 4 * ahead)
         if bags.padded and keys[i] == bags.padding_id:
-            own[i] = PADDING
+            store_u32(marks + 4 * i, _PADDING)
         else:
-            slot = _slot_of(keys[i], own[i], places, unique, count)
-            own[i] = 2 * slot + (slot == count)
+            slot = _slot_of(keys[i], load_u32(marks + 4 * i), places, unique, count)
+            store_u32(marks + 4 * i, 2 * (slot + 1) + (slot == count))
             count += slot == count
     return count
 
 
 @kernel
 def deduplicate(
-    bags: BagLayout, table_of_feature: Words, counts: Words, unique: int, slots: Slots
+    bags: BagLayout, table_of_feature: Words, counts: Words, unique: int, marks: int, slots: Slots
 ) -> None:
     """List each table's distinct ids, table after table, and give each id its place in that list.
 
     `counts` comes with each table's number of ids, and leaves with that of its distinct ones.
+    `marks` is scratch for the ids of one feature.
     """
     listed = 0
     for table in range(len(counts)):
         own, known = unique + 8 * listed, 0
-        places = new_places(own, known, counts[table])
+        places, copy = new_scratch(own, known, counts[table])
         for feature in range(bags.features):
             if table_of_feature[feature] == table:
                 first, step, count = id_span(bags, feature, 0, bags.batch)
-                marks = np.empty(count, np.int64)
-                known = mark_ids(bags, feature, places, own, known, address_of(marks))
+                known = mark_ids(bags, feature, places, copy, own, known, marks)
                 for i in range(count):
-                    slots[first + i * step] = listed + max(marks[i] >> 1, 0)
+                    slots[first + i * step] = listed + max((load_u32(marks + 4 * i) >> 1) - 1, 0)
         counts[table] = known
         listed += known

@@ -44,7 +44,7 @@ from ...core.intrinsics import (
 from ...core.jit import inlined
 
 SEQUENCE, GENERATION, LIVE_ROWS, USED_ROWS, FIRST_FREE, OPTIMIZER_STEPS, LIFETIME_STEPS = range(7)
-HEADER_WORDS = 8
+ERASURES, HEADER_WORDS = 7, 8  # ERASURES counts the rows that were ever erased
 
 LINE_BYTES = 64
 BUCKET_ENTRIES, BUCKET_ROWS, BUCKET_CONTROL = 5, 40, 60
@@ -58,6 +58,12 @@ HEADER, VIEW_GENERATION, INDEX, INDEX_BITS, CAPACITY, DIM, STATE_WIDTH = range(7
 SEED, INIT, INIT_SCALE, DTYPE = range(7, 11)
 # A plane is its record size, then for each segment the address that row 0 would have in it.
 WEIGHTS, TAGS, STATE, LIFE, VIEW_WORDS = (11 + plane * (1 + MAX_SEGMENTS) for plane in range(5))
+# Only the writer's view goes on. A table of halves has `SCRATCH_ROWS` float32 rows to compute in,
+# each starting on a line. One with a limit has a shortlist, which `eviction` describes.
+SCRATCH, ADMIT_AFTER, SHORTLIST, HEAP_ENTRIES, MAX_ROWS, BY_USES, WRITER_VIEW_WORDS = range(
+    VIEW_WORDS, VIEW_WORDS + 7
+)
+SCRATCH_ROWS = 64
 
 # In place of a row number: the id has no row, or has none and is not to get one yet.
 ABSENT, REFUSED = -1, -2

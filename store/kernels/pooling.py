@@ -15,7 +15,7 @@ from ...core.intrinsics import (
     words_at,
     zero_bytes,
 )
-from ...core.jit import inlined, kernel
+from ...core.jit import called, inlined, kernel
 from .bags import MAX, BagLayout, divisor, id_span, is_padding
 from .halves import load_row
 from .index import find_all
@@ -38,6 +38,8 @@ from .layout import (
 Words = NDArray[np.int64]
 
 _STREAMED_BYTES = 16 << 20
+# A task that would need more for copies of rows pools them one by one.
+_MOST_SPARE_BYTES = 4 << 20
 
 
 @lanewise(widths=(64, 16, 4, 1))
@@ -55,17 +57,32 @@ def _pool_weighted(pooled: Row, rows: Rows, count: Count, weights: Row) -> None:
     pooled.store(rows.total(count, weights))
 
 
+@lanewise()
+def _add_weighted(pooled: Row, row: Row, weight: Floats) -> None:
+    pooled.store(pooled.load() + row.load() * weight)
+
+
+@lanewise()
+def _divide(pooled: Row, by: Floats) -> None:
+    pooled.store(pooled.load() / by)
+
+
+@inlined
+def _keep_larger(dim: int, pooled: int, winners: int, row: int, member: int, seen: bool) -> None:
+    best, values = floats_at(pooled), floats_at(row)
+    for column in range(dim):
+        if not seen or values[column] > best[column]:
+            best[column] = values[column]
+            store_u32(winners + 4 * column, member)
+
+
 @inlined
 def _pool_max(bags: BagLayout, pooled: int, winners: int, rows: int, first: int, n: int) -> None:
-    best, seen = floats_at(pooled), False
+    seen = False
     zero_bytes(pooled, 4 * bags.dim)
     for member in range(n):
         if not is_padding(bags, first + member):
-            row = floats_at(words_at(rows)[member])
-            for column in range(bags.dim):
-                if not seen or row[column] > best[column]:
-                    best[column] = row[column]
-                    store_u32(winners + 4 * column, member)
+            _keep_larger(bags.dim, pooled, winners, words_at(rows)[member], member, seen)
             seen = True
 
 
@@ -108,19 +125,63 @@ def _to_addresses(
 
 
 @inlined
+def _copy_as_floats(view: int, bags: BagLayout, place: int, rows: Words, i: int, copy: int) -> None:
+    """Copy the row `rows[i]`, which is that of the id at `place`."""
+    if i + LOOKAHEAD < len(rows) and rows[i + LOOKAHEAD] != ABSENT:
+        prefetch_weights(view, rows[i + LOOKAHEAD])
+    if is_padding(bags, place):
+        zero_bytes(copy, 4 * bags.dim)
+    elif rows[i] == ABSENT:
+        _initialise(view, words_at(bags.ids)[place], copy)
+    else:
+        load_row(view, copy, record(view, WEIGHTS, rows[i]))
+
+
+@called
+def _initialise(view: int, key: int, row: int) -> None:
+    initialise(view, key, row)
+
+
+@inlined
 def _widen(view: int, bags: BagLayout, first: int, step: int, rows: Words, spare: int) -> None:
     """Like `_to_addresses`, for a table of halves: `spare` takes a float32 copy of every row."""
     for i in range(len(rows)):
-        if i + LOOKAHEAD < len(rows) and rows[i + LOOKAHEAD] != ABSENT:
-            prefetch_weights(view, rows[i + LOOKAHEAD])
         copy = spare + 4 * bags.dim * i
-        if is_padding(bags, first + i * step):
-            zero_bytes(copy, 4 * bags.dim)
-        elif rows[i] == ABSENT:
-            initialise(view, words_at(bags.ids)[first + i * step], copy)
-        else:
-            load_row(view, copy, record(view, WEIGHTS, rows[i]))
+        _copy_as_floats(view, bags, first + i * step, rows, i, copy)
         rows[i] = copy
+
+
+@inlined
+def _pool_one_by_one(
+    view: int,
+    bags: BagLayout,
+    feature: int,
+    start: int,
+    stop: int,
+    rows: Words,
+    out: int,
+    copy: int,
+) -> None:
+    """The same operations in the same order as on the other paths, with one row of scratch."""
+    dim, done = bags.dim, 0
+    for sample in range(start, stop):
+        first, _, count = id_span(bags, feature, sample, sample + 1)
+        offset, seen = 4 * dim * (sample * bags.features + feature), False
+        pooled = out + offset
+        zero_bytes(pooled, 4 * dim)
+        for member in range(count):
+            place = first + member
+            _copy_as_floats(view, bags, place, rows, done, copy if bags.offsets else pooled)
+            done += 1
+            if bags.mode == MAX:
+                if not is_padding(bags, place):
+                    _keep_larger(dim, pooled, bags.winners + offset, copy, member, seen)
+                    seen = True
+            elif bags.offsets:
+                weight = floats_at(bags.weights)[place] if bags.weights else np.float32(1)
+                _add_weighted(dim, pooled, copy, weight)
+        if bags.offsets and bags.mode != MAX and not bags.weights:
+            _divide(dim, pooled, divisor(bags, first, count))
 
 
 @lanewise(widths=(16,))
@@ -202,7 +263,13 @@ def pool(
         ids, listed = bags.ids + 8 * first, words_at(address_of(rows))
         absent = 0 if fetched else find_all(view, ids, 8 * step, count, listed)
         is_half = not fetched and field(view, DTYPE) != FLOAT32
-        spare = np.empty(((count if is_half else absent) + 1) * bags.dim, np.float32)
+        copies = count if is_half else absent
+        is_too_many = 4 * bags.dim * copies > _MOST_SPARE_BYTES
+        spare = np.empty((1 if is_too_many else copies + 1) * bags.dim, np.float32)
+        if is_too_many:
+            _pool_one_by_one(view, bags, feature, start, stop, rows, out, address_of(spare))
+            keep_alive(spare)
+            continue
         if is_half:
             _widen(view, bags, first, step, rows, address_of(spare))
         elif absent or fetched or bags.padded:

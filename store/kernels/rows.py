@@ -5,23 +5,20 @@ from numpy.typing import NDArray
 
 from ...core.intrinsics import (
     address_of,
-    keep_alive,
     load_u32,
     load_word,
-    release_word,
     store_u32,
     store_word,
     words_at,
     zero_bytes,
 )
 from ...core.jit import inlined, kernel
-from .halves import load_row, store_row
+from .halves import load_row
 from .index import find, find_all, insert, prefetch_bucket, remove
-from .initial import initialise
 from .lanes import copy_row
 from .layout import (
     ABSENT,
-    DIM,
+    ERASURES,
     FIRST_FREE,
     HEADER,
     LIFE,
@@ -30,7 +27,6 @@ from .layout import (
     LIFETIME_STEPS,
     LIVE_ROWS,
     LOOKAHEAD,
-    SEQUENCE,
     STATE,
     STATE_WIDTH,
     TAG_VERSION,
@@ -70,61 +66,32 @@ def create_row(view: int, key: int, writing: int) -> int:
     return row
 
 
+@inlined
+def free_row(view: int, key: int, row: int, writing: int) -> None:
+    header, tag = field(view, HEADER), record(view, TAGS, row)
+    remove(view, key)
+    open_row(tag, writing)
+    store_word(tag, field(header, FIRST_FREE))
+    set_field(header, FIRST_FREE, row + 1)
+    set_field(header, LIVE_ROWS, field(header, LIVE_ROWS) - 1)
+    set_field(header, ERASURES, field(header, ERASURES) + 1)
+
+
 @kernel
 def find_rows(view: int, ids: int, rows: NDArray[np.int64]) -> int:
     return find_all(view, ids, 8, len(rows), words_at(address_of(rows)))
 
 
 @kernel
-def write_rows(view: int, ids: int, count: int, weights: int, state: int) -> None:
-    """Set rows in order. Without `weights` they keep their value; without `state` it is reset."""
-    dim, width, keys = field(view, DIM), field(view, STATE_WIDTH), words_at(ids)
-    scratch = np.empty(dim, np.float32)
-    writing = begin_write(view)
-    for i in range(count):
-        prefetch_bucket(view, keys[min(i + LOOKAHEAD, count - 1)])
-        key = keys[i]
-        row = find(view, key)
-        if row == ABSENT:
-            row = create_row(view, key, writing)
-            if not weights:
-                initialise(view, key, address_of(scratch))
-                store_row(view, record(view, WEIGHTS, row), address_of(scratch))
-        tag = record(view, TAGS, row)
-        if load_u32(tag + TAG_VERSION) == (writing + 1) & 0xFFFFFFFF:
-            # The id is repeated, and a reader must not see one version around two values.
-            writing += 2
-            release_word(field(view, HEADER) + 8 * SEQUENCE, writing)
-        open_row(tag, writing)
-        if weights:
-            store_row(view, record(view, WEIGHTS, row), weights + 4 * dim * i)
-        if state:
-            copy_row(width, record(view, STATE, row), state + 4 * width * i)
-        else:
-            zero_bytes(record(view, STATE, row), 4 * width)
-        close_row(tag, writing)
-    end_write(view, writing)
-    keep_alive(scratch)
-
-
-@kernel
-def erase_rows(view: int, ids: int, count: int) -> int:
-    header, keys, erased = field(view, HEADER), words_at(ids), 0
-    writing = begin_write(view)
+def erase_rows(view: int, ids: int, count: int) -> None:
+    keys, writing = words_at(ids), begin_write(view)
     for i in range(count):
         prefetch_bucket(view, keys[min(i + LOOKAHEAD, count - 1)])
         key = keys[i]
         row = find(view, key)
         if row != ABSENT:
-            remove(view, key)
-            tag = record(view, TAGS, row)
-            open_row(tag, writing)
-            store_word(tag, field(header, FIRST_FREE))
-            set_field(header, FIRST_FREE, row + 1)
-            erased += 1
-    set_field(header, LIVE_ROWS, field(header, LIVE_ROWS) - erased)
+            free_row(view, key, row, writing)
     end_write(view, writing)
-    return erased
 
 
 @kernel

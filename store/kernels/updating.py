@@ -1,4 +1,7 @@
-"""An update of many tables in two calls: one that only reads, and one that cannot fail."""
+"""An update of many tables in two calls: one that only reads, and one that cannot fail.
+
+The second also admits and evicts, so that no exception and no Ctrl-C can come between those.
+"""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -6,19 +9,21 @@ from numpy.typing import NDArray
 from ...core.intrinsics import (
     address_of,
     fetch_add,
-    keep_alive,
     load_u32,
     prefetch,
     store_u32,
     words_at,
 )
 from ...core.jit import inlined, kernel
+from .admission import admit
+from .eviction import evict
 from .halves import load_row, store_updated_half
 from .index import find_all, prefetch_bucket
 from .initial import initialise
 from .lanes import unrolled
 from .layout import (
     ABSENT,
+    ADMIT_AFTER,
     BURST,
     DIM,
     DTYPE,
@@ -31,6 +36,9 @@ from .layout import (
     LOOKAHEAD,
     OPTIMIZER_STEPS,
     PINNED,
+    SCRATCH,
+    SCRATCH_ROWS,
+    SHORTLIST,
     STATE,
     STATE_WIDTH,
     TAG_STATE,
@@ -46,32 +54,34 @@ from .layout import (
     record,
     set_field,
 )
-from .merging import COUNT, IDS, SUMS
+from .merging import COUNT, IDS, ROWS, SUMS
 from .optimizers import Step, optimize, plan_step
 from .rows import create_row
 
 Words = NDArray[np.int64]
 
-# One table's job, in int64 words. ROWS is where `locate` leaves a row number for each id, and
-# SETTINGS is the number of its row of settings.
-VIEW, BUFFER, ROWS, SETTINGS, NEW_ROWS, TASKS_DONE, JOB_WORDS = range(7)
+# One table's job, in int64 words. SIGHTINGS is their address or 0, and SETTINGS is the number of
+# the job's row of settings.
+VIEW, BUFFER, SIGHTINGS, SETTINGS, NEW_ROWS, TASKS_DONE, JOB_WORDS = range(7)
 
 
 @inlined
 def _share(job: int, part: int, parts: int) -> tuple[int, int]:
     count = field(field(job, BUFFER), COUNT)
-    return count * part // parts, count * (part + 1) // parts
+    return min(count * part // parts, count), min(count * (part + 1) // parts, count)
 
 
 @kernel
 def locate(cursor: Words, jobs: Words, parts: int) -> None:
+    """Leave each id's row number in its buffer."""
     while True:
         task = fetch_add(address_of(cursor), 1)
         if task >= len(jobs) * parts:
             return
         job = address_of(jobs) + task // parts * 8 * JOB_WORDS
         start, stop = _share(job, task % parts, parts)
-        ids, rows = field(field(job, BUFFER), IDS) + 8 * start, field(job, ROWS) + 8 * start
+        buffer = field(job, BUFFER)
+        ids, rows = field(buffer, IDS) + 8 * start, field(buffer, ROWS) + 8 * start
         absent = find_all(field(job, VIEW), ids, 8, stop - start, words_at(rows))
         fetch_add(job + 8 * NEW_ROWS, absent)
 
@@ -99,7 +109,8 @@ def _update_rows(
     job: int, step: Step, writing: int, start: int, stop: int, new: bool, scratch: int
 ) -> None:
     """Update the absent rows of a range if `new`, and otherwise the others."""
-    view, buffer, rows = field(job, VIEW), field(job, BUFFER), words_at(field(job, ROWS))
+    view, buffer = field(job, VIEW), field(job, BUFFER)
+    rows = words_at(field(buffer, ROWS))
     dim, keys, sums = field(view, DIM), words_at(field(buffer, IDS)), field(buffer, SUMS)
     is_half, has_lives = field(view, DTYPE) != FLOAT32, field(view, LIFE) != 0
     for i in range(start, stop):
@@ -132,7 +143,7 @@ def _update_rows(
 @unrolled
 def _update_plain_rows(dim: int, job: int, step: Step, writing: int, start: int, stop: int) -> None:
     """`_update_rows` for existing float32 rows that have no life record."""
-    view, rows = field(job, VIEW), words_at(field(job, ROWS))
+    view, rows = field(job, VIEW), words_at(field(field(job, BUFFER), ROWS))
     sums, width = field(field(job, BUFFER), SUMS), field(view, STATE_WIDTH)
     fetched = start
     for i in range(start, stop):
@@ -155,30 +166,37 @@ def _update_plain_rows(dim: int, job: int, step: Step, writing: int, start: int,
 
 @kernel
 def update(cursor: Words, jobs: Words, settings: NDArray[np.float64], parts: int) -> None:
-    """Each table has one task that adds its new rows, and `parts` that share the others."""
-    tasks, widest = parts + 1, 0
-    for number in range(len(jobs)):
-        widest = max(widest, field(jobs[number, VIEW], DIM))
-    scratch = np.empty(widest, np.float32)
+    """Each table has one task that adds its new rows, and `parts` that share the others.
+
+    The ids that it evicts take the place of the buffer's row numbers.
+    """
+    tasks = parts + 1
     while True:
         task = fetch_add(address_of(cursor), 1)
         if task >= len(jobs) * tasks:
             return
-        job = address_of(jobs) + task // tasks * 8 * JOB_WORDS
-        view, new = field(job, VIEW), task % tasks == 0
-        header = field(view, HEADER)
+        job, own = address_of(jobs) + task // tasks * 8 * JOB_WORDS, task % tasks
+        view, buffer, new = field(job, VIEW), field(job, BUFFER), own == 0
+        header, is_half = field(view, HEADER), field(view, DTYPE) != FLOAT32
+        ids, rows, count = field(buffer, IDS), field(buffer, ROWS), field(buffer, COUNT)
+        steps = field(header, LIFETIME_STEPS)
         step = plan_step(settings[field(job, SETTINGS)], field(header, OPTIMIZER_STEPS))
         writing = begin_write(view)
         if new:
-            start, stop = 0, field(field(job, BUFFER), COUNT) if field(job, NEW_ROWS) else 0
+            start, stop = 0, count if field(job, NEW_ROWS) else 0
+            if field(job, SIGHTINGS):
+                admit(field(job, SIGHTINGS), field(view, ADMIT_AFTER), steps, ids, rows, stop)
         else:
-            start, stop = _share(job, task % tasks - 1, parts)
-        if new or field(view, DTYPE) != FLOAT32 or field(view, LIFE):
-            _update_rows(job, step, writing, start, stop, new, address_of(scratch))
+            # Tasks beyond the scratch rows get nothing.
+            start, stop = _share(job, own - 1, min(parts, SCRATCH_ROWS - 1) if is_half else parts)
+        if new or is_half or field(view, LIFE):
+            scratch = field(view, SCRATCH) + own * ((4 * field(view, DIM) + 63) & -64)
+            _update_rows(job, step, writing, start, stop, new, scratch)
         else:
             _update_plain_rows(field(view, DIM), job, step, writing, start, stop)
-        keep_alive(scratch)
         if fetch_add(job + 8 * TASKS_DONE, 1) == parts:
             set_field(header, OPTIMIZER_STEPS, field(header, OPTIMIZER_STEPS) + 1)
-            set_field(header, LIFETIME_STEPS, field(header, LIFETIME_STEPS) + 1)
+            set_field(header, LIFETIME_STEPS, steps + 1)
             end_write(view, writing)
+            if field(view, SHORTLIST):
+                evict(view, ids, count, rows, count)

@@ -2,9 +2,13 @@
 
 import itertools
 import mmap
+import platform
 import sys
+from pathlib import Path
 
+import numpy as np
 import pytest
+import short_of_memory
 import torch
 from helpers import assert_equal, refused, unchanged
 
@@ -96,3 +100,24 @@ def test_a_real_address_space_limit(run_python):
         print(table.lookup([0, -1, 2000, start - 1, start])[:, -1].tolist())
     """)
     assert printed.splitlines() == ["True", "[0.0, 1.0, 2.0, 1.0, 0.0]"]
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="steers glibc's allocator")
+@pytest.mark.real_start
+@pytest.mark.parametrize("check", ["writes", "erase", "backward", "prepared_commit"])
+def test_whichever_allocation_fails(run_python, check):
+    run_python(f"""
+        import sys
+        sys.path.insert(0, {str(Path(short_of_memory.__file__).parent)!r})
+        import short_of_memory
+        short_of_memory.main({check!r})
+    """)
+
+
+def test_a_refusal_anywhere_in_an_op_is_our_error(monkeypatch, table):
+    def refuse(*arguments, **options):
+        raise MemoryError("Unable to allocate 8 MiB")
+
+    with refused("8 MiB", table, error=sl.OutOfMemoryError), monkeypatch.context() as patch:
+        patch.setattr(np, "stack", refuse)
+        table.record([1], 1, 0)

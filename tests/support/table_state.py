@@ -1,0 +1,35 @@
+"""Embedded tables without torch, and everything about one that a failed call must leave alone."""
+
+import numpy as np
+
+from sparseloom.store.embedded import EmbeddedTable
+from sparseloom.store.options import parse_options
+
+
+def new_table(dim=2, name="table", **options):
+    return EmbeddedTable(name, *parse_options(dim, seed=1, **options))
+
+
+def touch(table, ids):
+    ids = np.asarray(ids, np.int64)
+    table.update(ids, np.ones((len(ids), table.dim), np.float32))
+
+
+def state_of(table, with_sightings=True):
+    sightings = with_sightings and table.lifecycle.sightings
+    arrays = [
+        *table.items(),
+        *table.optimizer_state()[:2],
+        *table.lives()[:2],
+        *(sightings.since(None, table.storage.steps) if sightings else ()),
+    ]
+    counters = table.storage.steps, table.optimizer_steps, table.lifecycle.has_counts
+    return [*counters, table.storage.has_lives, *(array.tobytes() for array in arrays)]
+
+
+def erased_since(table, mark):
+    """What a delta would be told, or None if the next copy must be a full one."""
+    storage = table.storage
+    if not storage.journal.reaches(mark, storage.sequence):
+        return None
+    return sorted(storage.journal.erased_since(mark).tolist())
