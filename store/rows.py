@@ -90,9 +90,9 @@ def _write(
     victims: Words | None,
 ) -> None:
     view, before = storage.view, storage.erasures
-    listed = (
-        (0, 0) if victims is None or view.max_rows is None else (address(victims), len(victims))
-    )
+    listed = 0, 0
+    if victims is not None and view.max_rows is not None:
+        listed = address(victims), len(victims)
     with storage.between_steps():
         try:
             writing.write_rows(

@@ -5,6 +5,7 @@ Each allocation of some size then fails in turn, whether it is numpy's, a kernel
 
 import contextlib
 import ctypes
+import functools
 import resource
 from pathlib import Path
 
@@ -113,8 +114,10 @@ def check_backward():
     ids = np.r_[np.arange(10), np.arange(200_000) % 90_000]
     bags, grad = Bags(ids, 2, np.array([0, 10, len(ids)])), np.ones((1, 2, DIM), np.float32)
 
-    def started():
+    def started(has_room):
         buffers = [GradientBuffer(DIM), GradientBuffer(DIM)]
+        if has_room:  # so that only the kernels' own scratch can fail
+            buffers[1].make_room(len(ids))
         accumulate(buffers[:1], Bags(np.arange(5)), VALUES[:5, None])
         buffers[0].factor[0] = 0.25
         return buffers
@@ -122,10 +125,12 @@ def check_backward():
     def state(buffers):
         return [(b.recorded, b.factor[0], b.ids.tobytes(), b.sums.tobytes()) for b in buffers]
 
-    buffers, expected = started(), started()
+    expected = started(has_room=True)
     accumulate(expected, bags, grad)
-    assert failures_until_done(lambda: accumulate(buffers, bags, grad), lambda: state(buffers)) > 3
-    assert state(buffers) == state(expected)
+    for buffers in (started(has_room=False), started(has_room=True)):
+        backward = functools.partial(accumulate, buffers, bags, grad)
+        assert failures_until_done(backward, functools.partial(state, buffers)) > 3
+        assert state(buffers) == state(expected)
 
 
 def check_prepared_commit():
