@@ -10,16 +10,19 @@ import weakref
 from itertools import takewhile
 from operator import methodcaller
 
+from numba.core.compiler_lock import global_compiler_lock
+
 _FIRST_PATIENCE_SECONDS = 0.05
 
-_locks: "weakref.WeakSet[threading.RLock]" = weakref.WeakSet()
+# numba holds its lock while it compiles or loads a kernel, which even a lookup may make it do.
+_locks: "weakref.WeakSet[threading.RLock]" = weakref.WeakSet([global_compiler_lock._lock])
 _registry_lock = threading.RLock()
 _forking = threading.local()
 
 
-def fork_safe_lock(existing: "threading.RLock | None" = None) -> "threading.RLock":
+def fork_safe_lock() -> "threading.RLock":
     """A re-entrant lock that no other thread holds at the moment of a fork."""
-    lock = threading.RLock() if existing is None else existing
+    lock = threading.RLock()
     with _registry_lock:
         _locks.add(lock)
     return lock

@@ -67,6 +67,33 @@ def test_a_fork_waits_for_a_thread_that_is_writing(run_python):
     assert printed.splitlines() == ["0 {2.0}", "0", "0 {3.0}", "0"]
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_fork_waits_for_a_thread_that_is_loading_a_kernel(run_python):
+    printed = run_python("""
+        import os, signal, threading
+        from numba.core.compiler_lock import global_compiler_lock
+        import sparseloom as sl
+
+        is_loading, is_forking = threading.Event(), threading.Event()
+        os.register_at_fork(before=is_forking.set)
+
+        def load():
+            with global_compiler_lock:
+                is_loading.set()
+                is_forking.wait()
+                sl.hash_ids(["abc"])
+
+        threading.Thread(target=load).start()
+        is_loading.wait()
+        if os.fork() == 0:
+            signal.alarm(200)
+            print(sl.Store().create_table("t", 1, init="zeros").lookup([1]).item(), flush=True)
+            os._exit(0)
+        print(os.wait()[1])
+    """)
+    assert printed.splitlines() == ["0.0", "0"]
+
+
 def test_a_second_process_compiles_nothing(store, run_python):
     table = store.create_table("table", 2)
     table.update(range(1000), [[1, 1]] * 1000)
