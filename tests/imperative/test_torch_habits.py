@@ -46,6 +46,7 @@ def test_training_without_a_sparse_optimizer_warns():
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no jit.trace")
 def test_jit_trace_is_refused():
     with torch.no_grad(), pytest.raises(sl.TraceError, match="would freeze"):
         torch.jit.trace(sl.Embedding(2), torch.tensor([1]))
