@@ -114,5 +114,6 @@ def _start_server(modules):
         )
     atexit.register(process.wait)
     atexit.register(process.kill)
+    atexit.register(ours.close)
     ours.recv(32)
     return ours
