@@ -34,6 +34,11 @@ def at_worker_exit(action: Callable[[], None]) -> None:
         multiprocessing.util.Finalize(None, handler, exitpriority=_AFTER_QUEUES)
 
 
+def may_end_without_notice() -> bool:
+    """True once a worker's handlers have run, and in a daemon, which its parent will terminate."""
+    return multiprocessing.util.is_exiting() or multiprocessing.current_process().daemon
+
+
 @functools.cache
 def _handler_for(action: Callable[[], None]) -> Callable[[], None]:
     def handler() -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..core.errors import InvalidArgumentError, OutOfMemoryError
+from ..core.exit_status import may_end_without_notice
 from .client.cluster import Cluster
 from .client.commits import Commit
 from .client.remote_table import RemoteTable
@@ -14,7 +15,7 @@ from .committers import Committer, StepWatch, fault_in
 from .embedded import EmbeddedTable
 from .handles import TableHandle
 from .locking import locked
-from .pending import SentStep
+from .pending import SentStep, settle_steps
 from .updates import Updates, apply_updates
 
 _steppers: "weakref.WeakValueDictionary[str, Stepper]" = weakref.WeakValueDictionary()
@@ -78,7 +79,7 @@ class Stepper:
     def _step_with_servers(self, updates: Updates, by_store: _RatesByStore, skip: bool) -> None:
         served = [handle for rates in by_store.values() for handle in rates]
         used = [] if skip else [handle for handle in served if handle.gradient.recorded]
-        fault = next(filter(None, (fault_in(each.gradient, each.name) for each in used)), "")
+        fault = next(filter(None, [fault_in(each.gradient, each.name) for each in used]), "")
         commits = self._commits(by_store, {"divisor": self.divisor, "fault": fault, "skip": skip})
         step = SentStep(commits, [handle.uid for handle in served], self)
         updates = [] if fault else updates
@@ -93,6 +94,8 @@ class Stepper:
                 if not tables or steps_before != [table.storage.steps for table in tables]:
                     step.send()
                 raise
+        if not self.is_synchronous and may_end_without_notice():
+            settle_steps(step.tables)
 
     def _commits(self, by_store: _RatesByStore, details: dict[str, Any]) -> list[Commit]:
         committers = {self._committer(cluster): rates for cluster, rates in by_store.items()}

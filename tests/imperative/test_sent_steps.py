@@ -202,3 +202,29 @@ def test_forked_workers_need_not_wait_for_their_last_step(three_servers, tmp_pat
     assert done.returncode == 0, done.stderr
     lines = [line for line in done.stdout.splitlines() if "handler" not in line]
     assert lines == ["0 -4.0", "1 -5.0", "0 -10.0"]
+
+
+def test_workers_that_nobody_will_wait_for_finish_each_step(three_servers, tmp_path):
+    ending = """
+        import threading
+        from sparseloom.store.pending import sent
+        context = multiprocessing.get_context("fork")
+        with context.Pool(1) as pool:  # which ends by terminating its workers
+            pool.apply(step, [1])
+            try:
+                pool.apply(step, [torch.nan])
+            except sl.CommitError:
+                print("raised", flush=True)
+
+        def step_late():
+            threading.main_thread().join()
+            step(2)
+            print(len(sent), flush=True)
+
+        worker = context.Process(target=lambda: threading.Thread(target=step_late).start())
+        worker.start(); worker.join()
+        print(model(torch.arange(20)).unique().item())
+    """
+    done = run_program(three_servers, tmp_path, ending)
+    lines = [line for line in done.stdout.splitlines() if "handler" not in line]
+    assert lines == ["raised", "0", "-3.0"], done.stderr
