@@ -28,6 +28,7 @@ from .sharing import change_together, share_tables
 from .state_matching import (
     NAMES,
     NO_PATH,
+    SEEDS,
     ParamGroup,
     match_groups,
     match_names,
@@ -92,7 +93,8 @@ class SparseOptimizer(torch.optim.Optimizer):
             raise InvalidArgumentError(
                 f"a group is a dict like {{'params': module, 'lr': 0.1}}, got {param_group!r:.100}"
             )
-        tables = _find_tables(param_group["params"])
+        sources = _as_list(param_group["params"])
+        tables = _find_tables(sources)
         for table in tables.keys() & self._all_tables():
             raise InvalidArgumentError(f"table {table.name!r} is in two groups; keep it in one")
         settings = self._parse({**self.defaults, **param_group})
@@ -102,8 +104,11 @@ class SparseOptimizer(torch.optim.Optimizer):
         else:
             self._unconfigured += waiting
         super().add_param_group({**param_group, "params": list(map(self._stand_in, tables))})
-        for table, use in tables.items():
-            self._names[table] = use.path if use.has_path else NO_PATH + use.path
+        self._names |= {table: use.path for table, use in tables.items()}
+        is_one_model = not self._tables and len(sources) == 1
+        if not (is_one_model and all(use.has_path for use in tables.values())):
+            for table, name in self._names.items():
+                self._names[table] = NO_PATH + name.removeprefix(NO_PATH)
         self._tables.append(list(tables))
         self._all_references = _references(self._all_tables())
 
@@ -186,6 +191,8 @@ class SparseOptimizer(torch.optim.Optimizer):
         """The settings, the tables' names, and a copy of their state: `ids`, `values`, `steps`."""
         saved = self._with_names(super().state_dict())
         saved["optimizer"] = self._kind
+        for group, tables in zip(saved["param_groups"], self._tables, strict=True):
+            group[SEEDS] = [table.seed for table in tables]
         saved["state"] = {
             number: dict(zip(_STATE_KEYS, apply(TableState(table._reference)), strict=True))
             for number, table in enumerate(self._all_tables())
@@ -205,14 +212,14 @@ class SparseOptimizer(torch.optim.Optimizer):
                 f"and this one is {self._kind!r}"
             )
         saved = state_dict["param_groups"]
-        names, states = saved_names(saved), {}
+        states = {}
         for place, number in enumerate(number for group in saved for number in group["params"]):
             if number in state_dict["state"]:
                 states[place] = [state_dict["state"][number][key] for key in _STATE_KEYS]
                 check_state(*states[place])
         aligned = [len(group["params"]) for group in saved] == list(map(len, self._tables))
         ids = {place: state[0] for place, state in states.items()}
-        places = match_tables(names, ids, self._names, aligned)
+        places = match_tables(saved, ids, self._names, aligned)
         groups, loads = self._groups_from(saved, places), []
         for group, tables in zip(groups, self._tables, strict=True):
             settings = self._parse(group)
@@ -350,9 +357,9 @@ def _as_list(sources: Any) -> list[Any]:
     return [sources] if single or not isinstance(sources, Iterable) else list(sources)
 
 
-def _find_tables(sources: Any) -> dict[Table, Use]:
+def _find_tables(sources: list[Any]) -> dict[Table, Use]:
     found: dict[Table, Use] = {}
-    for source in _as_list(sources):
+    for source in sources:
         tables = (
             {source: Use(source.name, True, False)}
             if isinstance(source, Table)

@@ -99,5 +99,6 @@ def load_tables(tables: Mapping[str, Table], source: dict[str, Any], prefix: str
     for table, load in loads.items():
         change_together([table], functools.partial(_replace, *load))
     for table in tables.values():
-        note_row_load(table, loads[table][1] if table in loads else None)
+        op, ids, _ = loads.get(table, (None, None, None))
+        note_row_load(table, ids, None if op is None else op.seed)
     return missing

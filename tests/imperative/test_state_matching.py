@@ -77,7 +77,7 @@ def test_a_state_dict_of_other_tables_is_refused(pair):
         optimizer.load_state_dict(trained(pair[0])["optimizer"])
 
 
-def test_a_renamed_table_is_known_by_its_ids():
+def test_a_renamed_table_is_known_by_what_the_model_loaded():
     saved, (model, optimizer) = trained(FEATURES), fresh(["item", "older", "user"])
     model.load_state_dict({k.replace("legacy", "older"): v for k, v in saved["model"].items()})
     optimizer.load_state_dict(saved["optimizer"])
@@ -109,8 +109,8 @@ def test_the_optimizer_may_be_given_the_tables_in_another_way(source):
     assert state_of(model.tables) == STATE
 
 
-def separate(order):
-    model = torch.nn.ModuleDict({name: sl.Embedding(2, init="zeros") for name in order})
+def separate(order, seed=None):
+    model = torch.nn.ModuleDict({name: sl.Embedding(2, init="zeros", seed=seed) for name in order})
     return model, {name: module.table for name, module in model.items()}
 
 
@@ -121,14 +121,59 @@ def test_modules_may_be_defined_in_another_order():
     assert state_of(other_tables) == STATE
 
 
-def test_a_list_of_modules_goes_by_position_if_the_ids_agree():
-    (model, tables), (other, other_tables) = separate(FEATURES), separate(FEATURES)
-    train(tables, optimizer := sl.SparseAdagrad(list(model.values())))
+def per_module(model, names):
+    return sl.SparseAdagrad([{"params": model[name], "lr": IDS[name]} for name in names])
+
+
+@pytest.mark.parametrize("seed", [None, 0], ids=["by seeds", "by ids"])
+def test_bare_modules_are_known_by_what_the_model_loaded(seed):
+    (model, tables), (other, other_tables) = separate(FEATURES, seed), separate(FEATURES, seed)
+    train(tables, optimizer := per_module(model, FEATURES))
     other.load_state_dict(model.state_dict())
-    with refused("does not name its tables", *other_tables.values()):
-        sl.SparseAdagrad(list(other.values())[::-1]).load_state_dict(optimizer.state_dict())
-    sl.SparseAdagrad(list(other.values())).load_state_dict(optimizer.state_dict())
+    loading = sl.SparseAdagrad([{"params": module} for module in reversed(other.values())])
+    loading.load_state_dict(optimizer.state_dict())
     assert state_of(other_tables) == STATE
+    assert [group["lr"] for group in loading.param_groups] == [300, 200, 100]
+
+
+def test_a_wrong_guess_among_bare_modules_is_found_out():
+    (model, tables), (other, _) = separate(FEATURES), separate(FEATURES)
+    train(tables, optimizer := per_module(model, FEATURES))
+    per_module(other, FEATURES[::-1]).load_state_dict(optimizer.state_dict())
+    with pytest.warns(RuntimeWarning, match="by their position alone"):
+        other.load_state_dict(model.state_dict())
+
+
+def test_other_loads_of_the_model_do_not_disturb_bare_modules():
+    (model, tables), (other, other_tables) = separate(FEATURES), separate(FEATURES)
+    other.load_state_dict(model.state_dict())  # as pretrained rows would be
+    train(tables, optimizer := per_module(model, FEATURES))
+    loading = per_module(other, FEATURES)
+    for _ in range(2):
+        loading.load_state_dict(optimizer.state_dict())
+    other.load_state_dict({}, strict=False)
+    other.load_state_dict(model.state_dict())
+    assert state_of(other_tables) == STATE
+
+
+def test_a_feature_that_moved_to_another_collection_is_a_new_table():
+    def build(*features):
+        model = torch.nn.ModuleList(fresh(each)[0] for each in features)
+        return model, sl.SparseAdagrad(list(model))
+
+    model, optimizer = build(["user", "legacy"], ["item"])
+    train({**model[0].tables, **model[1].tables}, optimizer)
+    other, loading = build(["user"], ["item", "legacy"])
+    other.load_state_dict(model.state_dict(), strict=False)
+    with pytest.warns(RuntimeWarning, match="fits only in part"):
+        loading.load_state_dict(optimizer.state_dict())
+    assert state_of(other[1].tables) == {"item": STATE["item"], "legacy": {}}
+
+
+def test_namesakes_in_another_tower_are_other_tables():
+    saved = sl.SparseAdagrad(wrapped("users")(fresh(FEATURES)[0])).state_dict()
+    with refused("has the tables"):
+        sl.SparseAdagrad(wrapped("goods")(fresh(FEATURES)[0])).load_state_dict(saved)
 
 
 def in_groups(model, *groups):
@@ -171,14 +216,14 @@ def test_a_state_dict_without_names_loads_where_it_fits(old, order):
 def test_a_state_dict_without_names_is_refused_where_it_does_not(old, features):
     model, optimizer = fresh(features)
     model.load_state_dict(old["model"], strict=False)
-    with refused("names no tables|does not name its tables", *model.tables.values()):
+    with refused("does not name its tables", *model.tables.values()):
         optimizer.load_state_dict(old["optimizer"])
 
 
 def test_state_that_went_by_position_is_found_out_when_the_rows_come(old):
     model, optimizer = fresh(["item", "new", "user"])
     optimizer.load_state_dict(old["optimizer"])
-    with pytest.warns(RuntimeWarning, match="table 'new' got optimizer state by its position"):
+    with pytest.warns(RuntimeWarning, match=r"\['new'\] got optimizer state by their position"):
         model.load_state_dict(old["model"], strict=False)
 
 
