@@ -6,6 +6,7 @@ from numpy.typing import NDArray
 from ...core.intrinsics import (
     address_of,
     highest_bit,
+    items_like,
     load_u32,
     prefetch,
     shift_right,
@@ -68,10 +69,16 @@ def mark_ids(
     first, step, incoming = id_span(bags, feature, 0, bags.batch)
     ids, keys = words_at(bags.ids + 8 * first), words_at(copy)
     shift = 64 - highest_bit(len(places))
-    for i in range(incoming):
-        prefetch(bags.ids + 8 * (first + (i + 2 * LOOKAHEAD) * step))
-        keys[i] = key = ids[i * step]
-        store_u32(marks + 4 * i, shift_right(mix(key), shift))
+    if step == 1:  # these loops become SIMD; with a stride, hashing hides the wait for memory
+        for i in range(incoming):
+            keys[i] = ids[i]
+        for i in range(incoming):
+            items_like(places, marks)[i] = shift_right(mix(keys[i]), shift)
+    else:
+        for i in range(incoming):
+            prefetch(bags.ids + 8 * (first + (i + 2 * LOOKAHEAD) * step))
+            keys[i] = key = ids[i * step]
+            store_u32(marks + 4 * i, shift_right(mix(key), shift))
     is_large = len(places) > _CACHED_PLACES
     for i in range(incoming):
         if is_large:
