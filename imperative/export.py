@@ -22,7 +22,7 @@ from .export_tables import ROW_DTYPES, write_tables
 from .table import Table, table_for
 from .table_module import tables_in
 from .tracing.arguments import Call
-from .tracing.context import refuse_in_trace
+from .tracing.context import capture_lock, refuse_in_trace
 
 _REFUSED_WRITES = {
     RANKS: "communicates with other ranks",
@@ -81,7 +81,8 @@ def _evaluating(model: torch.nn.Module) -> Iterator[None]:
 def _capture_forward(
     model: torch.nn.Module, arguments: tuple[Any, ...], layout: Layout
 ) -> tuple[Graph, Layout]:
-    from .tracing.attempts import capture  # loads sympy, which takes most of a second
+    with capture_lock:
+        from .tracing.attempts import capture  # loads sympy, which takes most of a second
 
     found = dict(take_apart(layout, arguments, "arguments"))
     tensors = [tensor.detach() for tensor in found.values()]

@@ -19,6 +19,9 @@ from .templates import Source, Template
 # These change running statistics, though their schemas do not say so.
 _WRITE_UNDECLARED = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "instance_norm"}
 LSTM_LAYER = "aten.mkldnn_rnn_layer.default"
+# Their last argument says which gradients are wanted. The kernel and its fake version disagree on
+# which of the others they give.
+_MASKED = {"aten.native_batch_norm_backward.default", "aten.convolution_backward.default"}
 # Stand-ins for every symbolic size. They have many divisors, for views and splits.
 _PROBE_SIZES = (720, 5040)
 
@@ -66,6 +69,16 @@ def tensors_in(result: Any) -> tuple[torch.Tensor, ...]:
     return (result,) if isinstance(result, torch.Tensor) else ()
 
 
+def call_operator(operator: OpOverload, *arguments: Any, **keywords: Any) -> Any:
+    """Gives the same results for fake tensors as for real ones."""
+    result = operator(*arguments, **keywords)
+    if str(operator) not in _MASKED:
+        return result
+    return tuple(
+        each if wanted else None for each, wanted in zip(result, arguments[-1], strict=True)
+    )
+
+
 def _lstm_layer(*arguments: Any) -> list[torch.Tensor]:
     """The kernel makes the workspace that its backward needs only in grad mode, which is off while
     a graph runs its own backward pass. The last argument, which the kernel ignores, asks for it."""
@@ -90,6 +103,8 @@ def _prepare(op: Aten, function: Callable[..., Any] | None = None) -> Callable[.
         )
         arguments.append(f"**{{{', '.join(pairs)}}}")
     kernel = _lstm_layer if op.name == LSTM_LAYER else operator._op
+    if op.name in _MASKED:
+        function = functools.partial(call_operator, operator)
     call = f"{source.name(function or kernel)}({', '.join(arguments)})"
     gives_one = [str(each.type) for each in operator._schema.returns] == ["Tensor"]
     return source.function(f"({call},)" if gives_one else f"{source.name(tensors_in)}({call})")

@@ -10,7 +10,7 @@ from ...core.errors import SparseloomError, TraceError
 from ...graph.user_code import is_users
 from .arguments import Call
 from .capture import Capture, Captured
-from .context import Unrepeatable
+from .context import Unrepeatable, capture_lock
 
 
 def capture(
@@ -30,7 +30,7 @@ def capture(
     """
     # Inference tensors do not count their changes.
     with_gradients = torch.is_grad_enabled()
-    with torch.inference_mode(False), torch.set_grad_enabled(with_gradients):
+    with capture_lock, torch.inference_mode(False), torch.set_grad_enabled(with_gradients):
         start = functools.partial(Capture, call, insists, for_export)
         attempt = functools.partial(_attempt, start, tensors, state, falls_back)
         captured = attempt()

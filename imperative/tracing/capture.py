@@ -18,7 +18,7 @@ from ...ops.resources import RANDOM
 from ..autograd import SparseloomOp
 from ..sparse_optimizer import SparseOptimizer
 from .arguments import Call
-from .context import Unrepeatable, capturing, gravest
+from .context import Unrepeatable, Varying, capturing, gravest
 from .gradients import Gradients
 from .interception import intercepting
 from .python_state.changes import Changes
@@ -26,6 +26,7 @@ from .python_state.guard import Guard
 from .python_state.kinds import PLAIN, is_watched_lazily, users_classes
 from .python_state.observer import PROFILED, Observer
 from .python_state.places import Contents, Place, Watched
+from .python_state.postponed import PostponedCode
 from .recorder import Recorder
 from .settings import real_groups
 from .sizes import settled
@@ -76,7 +77,7 @@ class Capture:
     def __init__(self, call: Call, insists: bool, for_export: bool) -> None:
         self._call, self._insists, self.for_export = call, insists, for_export
         self.observer = Observer(call.function, insists)
-        self.recorder, self.watch = Recorder(self.observer.check), self.observer.watch
+        self.recorder, self.watch = Recorder(self._before_each_op), self.observer.watch
         self._changes: Changes | None = None
         self.gradients = Gradients(self.recorder)
         self.recorder.on_lift = lambda tensor: self.gradients.track([tensor])
@@ -90,6 +91,11 @@ class Capture:
         self._scheduled: set[int] = set()
         self._counts: list[tuple[Place, Callable[..., int], bool]] = []
         self._postpones = False
+        self._computes_after_schedule = False
+
+    def _before_each_op(self) -> None:
+        self.observer.check()
+        self._computes_after_schedule |= bool(self._scheduled)
 
     def read_on_each_call(self, read: Callable[[], Sequence[float]]) -> torch.Tensor:
         """A float64 vector that holds what `read` gives at the start of each call."""
@@ -164,6 +170,7 @@ class Capture:
             assert changes is not None
             if changes.error is not None:
                 raise changes.error
+            self._check_postponed_code()
             unrepeatable = self._settle_changes(changes)
             results = list(map(_returnable, leaves))
             return self._conclude(tensors, fakes, results, layout, changes, unrepeatable)
@@ -200,11 +207,26 @@ class Capture:
                 try:
                     return self.observer.run(functools.partial(self._call, fakes), roots)
                 finally:
-                    self._changes = Changes(self.watch, self.observer.has_formatted)
+                    self._changes = Changes(
+                        self.watch, self.observer.has_formatted, self.observer.writes
+                    )
         finally:
             torch.clear_autocast_cache()
             self.gradients.finish()
             self._undo_freezing()
+
+    def _check_postponed_code(self) -> None:
+        for stepper in self.observer.postponed.values():
+            code = PostponedCode(stepper)
+            names = list(code.changed_state(self.watch))
+            # A scheduler steps only once the whole graph has run.
+            if self._computes_after_schedule and not isinstance(stepper, Optimizer):
+                names += code.changed_tensors(self.watch)
+            if names:
+                owner = self.watch.name_of(stepper) or type(stepper).__name__
+                self.observer.stop(
+                    Varying(f"uses `{names[0]}`, which stepping `{owner}` may change")
+                )
 
     def _settle_changes(self, changes: Changes) -> Unrepeatable | None:
         """Undo the changes and have each call repeat them, or else give the reason why not."""

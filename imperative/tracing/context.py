@@ -8,7 +8,12 @@ from typing import Any, Protocol
 import torch
 
 from ...core.errors import TraceError
+from ...core.forks import fork_safe_lock
 from .python_state.guard import Guard
+
+# A capture puts hooks into the whole process, changes state that it later puts back, and imports
+# much of torch. Neither another capture nor a forked child may find any of that half done.
+capture_lock = fork_safe_lock()
 
 
 class Varying(str):

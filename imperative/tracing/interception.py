@@ -27,8 +27,6 @@ from .settings import WatchedGroups
 if TYPE_CHECKING:
     from .capture import Capture
 
-# The redirections are the whole process's, though each acts only in the capturing thread.
-_one_at_a_time = threading.RLock()
 _MISSING = object()
 
 # What a graph cannot repeat, and no operator would show.
@@ -76,6 +74,7 @@ def _replaced(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[Non
 
 @contextmanager
 def intercepting(capture: "Capture", optimizers: list[Optimizer]) -> Iterator[None]:
+    """The caller holds `capture_lock`."""
     thread = threading.get_ident()
 
     def instead(action: Callable[..., Any]) -> Callable[[Any], Any]:
@@ -133,7 +132,7 @@ def intercepting(capture: "Capture", optimizers: list[Optimizer]) -> Iterator[No
         if threading.get_ident() == thread and not isinstance(optimizer, SparseOptimizer):
             raise TraceError(f"the function steps a {type(optimizer).__name__}; add it to `state`")
 
-    with _one_at_a_time, ExitStack() as stack:
+    with ExitStack() as stack:
         for optimizer in optimizers:
             on_read = functools.partial(capture.note_setting, optimizer)
             watched = functools.partial(WatchedGroups, on_read=on_read)

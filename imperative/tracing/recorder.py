@@ -26,7 +26,7 @@ from ...core.tensor_spec import TensorSpec
 from ...core.trait import trait_of
 from ...graph.ir import Node, Program, Value
 from ...graph.user_code import users_line
-from ...ops.aten import LSTM_LAYER, Aten, tensors_in
+from ...ops.aten import LSTM_LAYER, Aten, call_operator, tensors_in
 from ...ops.requirements import RequireSizes
 from ...ops.templates import Source, Template, literal
 from ...store.catalog import current_catalog
@@ -184,7 +184,7 @@ class Recorder(TorchDispatchMode):
         arguments = tuple(self._template(each, inputs) for each in args)
         keywords = tuple((key, self._template(each, inputs)) for key, each in kwargs.items())
         with self._fake_mode, enable_python_dispatcher():
-            result = func(*fakes, **fake_keywords)
+            result = call_operator(func, *fakes, **fake_keywords)
         if tensors_in(result) or not func._schema.returns:
             self._add(Aten(str(func), arguments, keywords), inputs, tensors_in(result))
         return result

@@ -13,7 +13,7 @@ from ...core.errors import InvalidArgumentError, TraceError
 from ...graph.graph import Graph
 from .arguments import Call, describe
 from .budget import CaptureBudget
-from .context import Unrepeatable, Varying, current_capture
+from .context import Unrepeatable, Varying, capture_lock, current_capture
 from .python_state.guard import Guard
 from .variant import Variant
 
@@ -64,7 +64,8 @@ class Traced:
         if self._why_eager is None:
             raise TraceError("there is no graph before the first call; call the function")
         if self._frozen is None:
-            self._frozen = self._capture_frozen()
+            with capture_lock:
+                self._frozen = self._capture_frozen()
         return self._frozen
 
     def _capture_frozen(self) -> Graph:
@@ -103,7 +104,8 @@ class Traced:
         key = (layout, repeats, _modes(), *map(describe, leaves))
         variant = self._find(key, tensors)
         if variant is None and not self._is_eager_case(key):
-            variant = self._capture(key, Call(self._function, leaves, layout, repeats), tensors)
+            with capture_lock:
+                variant = self._capture(key, Call(self._function, leaves, layout, repeats), tensors)
         if variant is None or not variant.can_replay(tensors):
             return self._function(*arguments, **options)
         for position, name in variant.popped:

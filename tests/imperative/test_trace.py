@@ -201,6 +201,24 @@ def test_a_transformer_layer(trace):
     yield [(step(random_ids(size, 2)), job.model[2].weight * 1) for size in (4, 3, 5)]
 
 
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize(
+    "kind", [torch.nn.BatchNorm1d, functools.partial(torch.nn.Conv1d, 3, kernel_size=2)]
+)
+@same_as_eager(captures=1)
+def test_a_first_layer_whose_backward_gives_only_some_gradients(trace, kind, frozen):
+    layer = kind(3)
+    layer.weight.requires_grad_(not frozen)
+
+    def step(features):
+        layer.zero_grad()
+        layer(features).exp().sum().backward()
+
+    step = trace(step, state=[layer])
+    for size in (4, 5):
+        yield step(torch.randn(size, 3, 2)), layer.weight.grad, layer.bias.grad
+
+
 @pytest.mark.parametrize("frozen", [0, 2])
 @same_as_eager(captures=2)
 def test_freezing(trace, frozen):

@@ -88,6 +88,11 @@ READS = {
     "type of number": ("c = [1]", "type(*c) is int", "c[0] = [1, 1.0][n - 1]"),
     "sign of zero": ("c = [0.0]", "max(c)", "c[0] = [0.0, -0.0][n - 1]"),
     "slot": (SLOTS, "c.v", "c.v = n"),
+    "special method": (
+        "class C: pass\nc, calls = C(), [lambda _: 1, lambda _: 2]",
+        "c()",
+        "C.__call__ = calls[n - 1]",
+    ),
     "asdict": (SLOTS, "dataclasses.asdict(c)['v']", "c.v = n"),
     "class attribute": (CLASS, "c.v", "B.v = n"),
     "through the class": (CLASS, "C.v", "B.v = n"),
@@ -605,6 +610,208 @@ def test_what_others_do_during_a_capture_is_not_undone_or_repeated():
     finally:
         thread.join()
         signal.signal(signal.SIGUSR1, earlier)
+
+
+@contextlib.contextmanager
+def meanwhile(module, action):
+    """Another thread runs `action` while the case is inside its first `g(x)`."""
+    asked, done = threading.Event(), threading.Event()
+    library = {"__name__": "torch._subclasses.waiting", "asked": asked, "done": done}
+    exec("def g(x): asked.set(); done.wait(60); return x", library)
+    module.g = library["g"]
+    thread = threading.Thread(target=lambda: (asked.wait(60), action(done), done.set()))
+    thread.start()
+    try:
+        yield
+    finally:
+        thread.join()
+
+
+@pytest.mark.parametrize("then", ["pass", "time.time()"])
+@pytest.mark.parametrize(
+    ("empty", "add"), [("[]", "append"), ("set()", "add"), ("{}", "setdefault")]
+)
+def test_another_threads_change_to_a_whole_container_is_its_own(empty, add, then):
+    module = module_of(
+        doing(f"c, d = {empty}, dict(n=0)", f"d['n'] += 1\ny = g(x * sum(c))\n{then}\nreturn y")
+    )
+    function = sl.trace(module.f)
+    with (
+        meanwhile(module, lambda _: getattr(module.c, add)(3)),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        function(torch.ones(()))
+    assert list(module.c) == [3] and function(torch.ones(())) == 3
+    module.c.clear()
+    assert function(torch.ones(())) == 0 and not module.c
+
+
+@pytest.mark.parametrize(
+    ("setup", "change"),
+    [
+        ("c = []", "c.append(1)"),
+        ("c = []", "d = c; d += [1]"),
+        ("c = [0]", "for d in [c]: d[0] += 1"),
+        ("c = []; import heapq", "heapq.heappush(c, 1)"),
+        ("c = []; add = functools.partial(c.append, 1)", "add()"),
+        ("c = [1, 2, 3]; r = random.Random(1)", "r.shuffle(c)"),
+        ("c = set()", "d = c; d |= {len(c)}"),
+        ("c = {}", "c[len(c)] = 1"),
+        ("c = {'n': 0}", "for d in [c]: d['n'] += 1"),
+        ("c = Space(n=0)", "for d in [c]: d.n += 1"),
+        ("c = collections.Counter()", "c.update('ab')"),
+    ],
+)
+def test_the_functions_own_changes_are_undone_beside_other_threads(setup, change):
+    done = threading.Event()
+    thread = threading.Thread(target=done.wait, args=(60,))
+    thread.start()
+    try:
+        compare(doing(setup, f"{change}\ntime.time()", "c"))
+    finally:
+        done.set()
+        thread.join()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_fork_waits_for_another_threads_capture():
+    module = module_of(doing("c = Box(v=2, n=0)", "c.n += 1\nreturn g(x * c.v)"))
+    plain, statuses = print, []
+
+    def fork(done):
+        # This runs first when a fork begins. The capture then needs the GIL to go on.
+        os.register_at_fork(before=done.set)
+        if (child := os.fork()) == 0:
+            try:
+                signal.signal(signal.SIGALRM, signal.SIG_DFL)
+                signal.alarm(60)
+                is_clean = print is plain and "__setattr__" not in vars(module.Box)
+                works = is_clean and gc.isenabled() and sl.trace(lambda x: -x)(torch.ones(())) == -1
+                os._exit(0 if works else 1)
+            finally:
+                os._exit(2)
+        statuses.append(os.waitpid(child, 0)[1])
+
+    with meanwhile(module, fork):
+        assert sl.trace(module.f)(torch.ones(())) == 2
+    assert statuses == [0]
+
+
+@pytest.fixture
+def switches():
+    with (
+        torch.backends.mkldnn.flags(enabled=True, allow_tf32=None),
+        torch.enable_grad(),
+        torch.nn.attention.sdpa_kernel(torch.nn.attention._cur_sdpa_kernel_backends()),
+    ):
+        yield
+    torch.use_deterministic_algorithms(False)
+    torch.set_float32_matmul_precision("highest")
+    torch.set_default_dtype(torch.float32)
+    torch.set_default_device(None)
+    torch.set_autocast_dtype("cpu", torch.bfloat16)
+
+
+FLASH = "torch.backends.cuda.enable_flash_sdp"
+# What depends on the switch, and how that is set.
+SWITCHES = {
+    "attention": (
+        "torch.nn.functional.scaled_dot_product_attention(q, q, q).double().sum().mul(1e9).long()",
+        f"{FLASH}(n == 1)",
+    ),
+    "deterministic": (
+        "torch.are_deterministic_algorithms_enabled()",
+        "torch.use_deterministic_algorithms(n == 2)",
+    ),
+    "seed": ("torch.initial_seed()", "torch.manual_seed(n)"),
+    "autocast's default": (
+        "torch.autocast('cpu')(torch.matmul)(q, q.mT).double().sum()",
+        "torch.set_autocast_dtype('cpu', [torch.bfloat16, torch.float16][n - 1])",
+    ),
+    "mkldnn": ("torch.backends.mkldnn.enabled", "torch._C._set_mkldnn_enabled(n == 1)"),
+    "precision": (
+        "len(torch.get_float32_matmul_precision())",
+        "torch.set_float32_matmul_precision(['highest', 'high'][n - 1])",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SWITCHES)
+def test_torchs_switches_are_guarded(name, switches):
+    function, warned = compare(reading("q = torch.randn(2, 2, 32, 8)", *SWITCHES[name]))
+    assert (function.trace_count, warned) == (2, [])
+
+
+def test_the_default_device_is_guarded(switches):
+    function = sl.trace(lambda: torch.ones(2))
+    assert function().is_cpu
+    with torch.device("meta"):
+        assert function().is_meta
+
+
+@pytest.mark.parametrize(
+    ("setter", "look", "named"),
+    [
+        (f"{FLASH}(%s)", "torch.backends.cuda.flash_sdp_enabled()", "flash_sdp"),
+        ("torch.set_grad_enabled(%s)", "torch.is_grad_enabled()", "is_grad_enabled"),
+        ("torch._C._set_mkldnn_enabled(%s)", "torch.backends.mkldnn.enabled", "set_mkldnn"),
+        ("torch.set_default_dtype([torch.double, torch.float][%s])", "torch.ones(1)", "dtype"),
+    ],
+)
+def test_a_function_that_sets_a_switch_runs_eagerly(setter, look, named, switches):
+    _, (warning,) = compare(doing("", f"{setter % False}\nreturn -x", look, setter % True))
+    assert named in warning
+
+
+STEPPERS = """
+w = torch.nn.Parameter(torch.ones(1)); o = torch.optim.SGD([w], 0.1); w.grad = torch.ones(1)
+v, c, d, log, t = 1, Box(v=1), {"v": 1}, [], torch.ones(())
+def effect(*_):
+    global v
+    %s
+    return 1
+class Own(torch.optim.lr_scheduler.LRScheduler):
+    def get_lr(self):
+        self.v = effect()
+        return [0.1]
+class Descent(torch.optim.SGD):
+    def step(self): effect()
+"""
+
+
+@pytest.mark.filterwarnings("ignore:Detected call of")
+@pytest.mark.parametrize(
+    "stepper",
+    [
+        "s = torch.optim.lr_scheduler.LambdaLR(o, effect)",
+        "s = Own(o)",
+        "s = o = Descent([w])",
+        "s = o; o.register_step_post_hook(effect)",
+    ],
+)
+@pytest.mark.parametrize(
+    ("effect", "read", "named"),
+    [
+        ("v += 1", "v", "v"),
+        ("c.v += 1", "c.v", "c.v"),
+        ("d['v'] += 1", "d['v']", "d['v']"),
+        ("log.append(1)", "sum(log)", "log"),
+        ("t.add_(1)", "t", "t"),
+        ("c.other = c.v; d['step'] = 2", "v * c.v * d['v']", None),
+    ],
+)
+def test_state_that_a_steps_own_code_changes(stepper, effect, read, named):
+    source = STEPPERS % effect + doing(stepper, f"s.step()\nreturn x * ({read})")
+    eager, module = module_of(source), module_of(source)
+    function = sl.trace(module.f, state=[module.o])
+    # An optimizer's step is a node of the graph, so its changes to tensors come in time.
+    is_traced = named is None or (named == "t" and module.s is module.o)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.filterwarnings("always", "the traced function")
+        for _ in range(3):
+            assert function(torch.ones(())) == eager.f(torch.ones(()))
+    assert [f"`{named}`" in str(each.message) for each in caught] == [True] * (not is_traced)
+    assert function.trace_count == is_traced
 
 
 def test_a_capture_leaves_classes_and_hooks_as_they_were():

@@ -17,19 +17,21 @@ from .guard import is_unchanged
 from .kinds import is_a, is_immutable, is_stand_in
 from .places import MISSING, Contents, Place, Reading, Watched, cache_reading, cached_results, same
 from .watch import Watch
+from .writes import Writes
 
 
 class Changes:
     """Three kinds of change are repeated after each call: an assignment, the first filling of
     something, and a count that the function does not look at. Any other is a `fault`."""
 
-    def __init__(self, watch: Watch, has_formatted: bool) -> None:
+    def __init__(self, watch: Watch, has_formatted: bool, writes: Writes) -> None:
         self.fault: str | None = None
         self.error: TraceError | None = None
         self.fills_cache: str | None = None  # with a tensor, which only an eager call can
         self.first_time_only: str | None = None  # this change cannot be made a second time
         self.has_left_stand_ins = False
         self._watch, self._has_formatted = watch, has_formatted
+        self._writes = writes
         self._changed: dict[Watched, Any] = {}
         self._faulty: set[Watched] = set()
         everything = [each for each in watch.watched.values() if not is_stand_in(each.before)]
@@ -79,7 +81,12 @@ class Changes:
                 self._changed[watched] = now
                 self._find_fault(watched, Varying(f"changes and reads `{watched.name}`"))
             return
-        if isinstance(watched, Place) and not (watched.may_be_written or self._stand_ins_in([now])):
+        is_own = (
+            watched.may_be_written
+            if isinstance(watched, Place)
+            else self._writes.explain(watched, now, self._watch)
+        )
+        if not is_own and not self._stand_ins_in([now]):
             # Another thread did this, or a library that fills in an attribute when first asked.
             self.first_time_only = watched.name
             return

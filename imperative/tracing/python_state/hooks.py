@@ -7,6 +7,8 @@ from typing import Any
 
 from .places import MISSING, class_entry
 
+HOOKED_METHODS = ("__getattribute__", "__setattr__", "__delattr__")
+
 # Called with the hook's frame, the instance, the attribute's name, and whether it is written.
 Report = Callable[[FrameType, Any, str, bool], None]
 
@@ -19,7 +21,7 @@ class AttributeHooks:
     def install(self, kind: type) -> None:
         if kind not in self._replaced:
             self._replaced[kind] = {}
-            for method in ("__getattribute__", "__setattr__", "__delattr__"):
+            for method in HOOKED_METHODS:
                 own = vars(kind).get(method, MISSING)
                 type.__setattr__(kind, method, self._hook(kind, method, own))
                 self._replaced[kind][method] = own

@@ -24,10 +24,11 @@ from typing import Any, TypeVar
 import torch
 
 from ..context import Unrepeatable, gravest
-from . import places
+from . import places, switches
 from .guard import is_unchanged
 from .hooks import AttributeHooks
 from .kinds import (
+    CONTAINERS,
     Author,
     author_of,
     author_of_frame,
@@ -37,8 +38,9 @@ from .kinds import (
     users_classes,
 )
 from .places import MISSING, Place, Watched
-from .uses import Action, Use, uses_in
+from .uses import MUTATING_METHODS, Action, Use, uses_in
 from .watch import Watch
+from .writes import Writes
 
 Result = TypeVar("Result")
 
@@ -55,6 +57,8 @@ _FORMATTING = ("__repr__", "__str__", "__format__")
 _ALL_ATTRIBUTES = ("__dict__", "__reduce_ex__", "__reduce__", "__getstate__")
 # But torch's modules take only their registries from `__dict__`, and `cached_property` one name.
 _TAKE_SINGLE_ATTRIBUTES = (torch.nn.Module.__module__, "functools")
+# How the methods of torch's modules that change their registries, or their hooks, begin.
+_CHANGING_METHODS = ("register", "__set", "__del", "__iadd", "set_", "add_", *MUTATING_METHODS)
 _GLOBAL_HOOKS = [
     (name, hooks)
     for name, hooks in vars(torch.nn.modules.module).items()
@@ -80,7 +84,10 @@ class Observer:
         self._authors: dict[int, tuple[CodeType, Author | None]] = {}
         self._entered: set[tuple[int, ...]] = set()
         self._inherited: dict[int, list[dict[str, CellType]]] = {}
-        self._postponed: set[int] = set()
+        self.postponed: dict[int, object] = {}
+        self.writes = Writes()
+        self._switched: set[str] = set()
+        self._asked: set[int] = set()
         self.changed_early: set[Watched] = set()  # before the first step that is postponed
 
     def stop(self, reason: str) -> None:
@@ -94,12 +101,12 @@ class Observer:
 
     def postpone(self, stepper: object) -> None:
         """Its step happens when the graph runs, so its attributes are now out of date."""
-        if not self._postponed:
+        if not self.postponed:
             self._exclusively(self._note_early_changes)
-        self._postponed.add(id(stepper))
+        self.postponed[id(stepper)] = stepper
 
     def is_postponed(self, stepper: object) -> bool:
-        return id(stepper) in self._postponed
+        return id(stepper) in self.postponed
 
     def _note_early_changes(self) -> None:
         self.changed_early = {w for w in self.watch.watched.values() if not is_unchanged(w)}
@@ -111,6 +118,8 @@ class Observer:
         for number in signal.valid_signals():
             if code := _code_of(signal.getsignal(number)):
                 self._authors[id(code)] = code, None
+
+        scoped = {name: get() for name, (get, _) in switches.SCOPED.items()}
 
         def observed() -> Result:
             sys.setprofile(hook := self._on_event)
@@ -125,15 +134,22 @@ class Observer:
                     profiler.enable()  # type: ignore[union-attr]
 
         try:
+            for name, read in switches.ALWAYS_GUARDED.items():
+                self.watch.add_reading(name, read)
             gc.disable()  # finalizers would look like calls that the function makes
             if not can_resume and not self._insists:
                 self.stop(PROFILED)
             self._exclusively(self._reach_roots, roots)
             # Python turns the hooks off at a debugger's prompt.
             result: Result = sys.call_tracing(observed, ()) if can_resume else call()
+            for name, (get, _) in switches.SCOPED.items():
+                if get() != scoped[name] and name in self._switched:
+                    self.stop(f"leaves `{name}` changed; set it outside, or use `with`")
             self.check()
             return result
         finally:
+            for name in self._switched:
+                switches.SCOPED[name][1](scoped[name])
             self._is_busy, self._latest_call, self._muted_by = True, None, None
             self._hooks.remove()
             if collects:
@@ -175,10 +191,25 @@ class Observer:
                 self._exclusively(self._enter, frame)
             elif author is Author.PYTHON:
                 self._exclusively(self._on_standard_call, frame)
+            elif id(frame.f_code) in switches.WATCHED:
+                self._exclusively(self._on_switch, frame.f_code)
+            elif frame.f_code.co_name.startswith(_CHANGING_METHODS):
+                self.writes.changes_modules |= _is_for_user(frame.f_back)
             if frame.f_code.co_name in _FORMATTING and author in (None, Author.TRUSTED):
                 self.has_formatted |= _is_for_user(frame.f_back)
+        elif event == "c_call" and id(argument) in switches.WATCHED:
+            self._exclusively(self._on_switch, argument)
         elif event == "c_call" and _is_for_user(frame):
             self._exclusively(self._on_c_call, frame, argument)
+
+    def _on_switch(self, callee: object) -> None:
+        if name := switches.SETTERS.get(id(callee)):
+            self.stop(f"calls torch's `{name.lstrip('_')}`; set that switch outside")
+        elif name := switches.SCOPED_SETTERS.get(id(callee)):
+            self._switched.add(name)
+        elif id(callee) not in self._asked:
+            self._asked.add(id(callee))
+            self.watch.add_reading(*switches.GETTERS[id(callee)])
 
     def _exclusively(self, action: Callable[..., None], *arguments: Any) -> None:
         self._is_busy = True
@@ -199,6 +230,7 @@ class Observer:
 
     def _enter(self, frame: FrameType) -> None:
         code = frame.f_code
+        self.watch.note_call(code)
         closures = self._closures(frame) if {*code.co_freevars} - {"__class__"} else [{}]
         for function in self.watch.functions.get(id(code), ()):
             self._follow_defaults(function)
@@ -248,6 +280,7 @@ class Observer:
             return
         self._entered.add(identity)
         watch, uses = self.watch, uses_in(code)
+        self.writes.code.add(uses)
         for inner in code.co_consts:
             if type(inner) is CodeType:
                 shared = {name: cells[name] for name in inner.co_freevars if name in cells}
@@ -274,6 +307,8 @@ class Observer:
 
     def _on_standard_call(self, frame: FrameType) -> None:
         code = frame.f_code
+        if self.writes.has_other_threads and _is_for_user(frame):
+            self.writes.code.add(uses_in(code))
         if code is random.Random.seed.__code__:
             if frame.f_locals["a"] is None and _is_for_user(frame):
                 self.stop("makes a `random.Random` with no seed")
@@ -296,6 +331,10 @@ class Observer:
                 strings = {each for each in uses_in(frame.f_code).strings if each.isidentifier()}
                 self.watch.namespaces.add_names(strings, strings)
                 self.watch.namespaces.note_computed_names()
+        elif callee.__name__ in MUTATING_METHODS and is_a(callee.__self__, CONTAINERS):
+            self.writes.by_method.add(id(callee.__self__))
+        elif callee is torch.is_inference_mode_enabled:  # a capture turns it off
+            self.stop("calls `torch.is_inference_mode_enabled`")
         elif callee is globals:
             self.stop("uses `globals()`; name the variables")
         elif name := impure_name(callee):
@@ -323,7 +362,7 @@ class Observer:
             for use in uses:
                 watch.use(own, use)
             own.may_be_written |= writes
-            if id(instance) in self._postponed and _is_changed_by_step(own) and _is_for_user(frame):
+            if id(instance) in self.postponed and _is_changed_by_step(own) and _is_for_user(frame):
                 self.stop(f"uses `{own.name}` after stepping `{owner}`; do that outside")
         if own is None or own.before is MISSING or hasattr(type(member), "__set__"):
             # A write lands in the instance, and what a descriptor gives is not the descriptor.

@@ -8,6 +8,7 @@ Python, counts as a use of the whole value, which is always safe.
 import bisect
 import dis
 import functools
+from collections import Counter
 from collections.abc import Iterator
 from enum import Enum, auto
 from types import CodeType
@@ -62,6 +63,7 @@ _KINDS = {
     **dict.fromkeys(("STORE_GLOBAL", "DELETE_GLOBAL"), "set_global"),
     **dict.fromkeys(("STORE_DEREF", "DELETE_DEREF"), "set_cell"),
     **dict.fromkeys(("STORE_ATTR", "DELETE_ATTR"), "set_attribute"),
+    **dict.fromkeys(("DELETE_SUBSCR", "STORE_SLICE"), "change_items"),
     **{"STORE_FAST": "set_local", "BINARY_SUBSCR": "item", "STORE_SUBSCR": "set_item"},
     **{
         "IMPORT_NAME": "import",
@@ -80,6 +82,18 @@ _PAIRS = {
 _OPERATORS = {"+=": "add", "-=": "add", "[]": "item"}
 _LOADS = ("global", "cell", "local")
 
+# Functions written in C that change a container that they are given.
+_MUTATING_FUNCTIONS = {
+    *("heappush", "heappop", "heapify", "heapreplace", "heappushpop", "_count_elements"),
+    *("insort", "insort_left", "insort_right", "shuffle", "setitem", "delitem"),
+}
+MUTATING_METHODS = {
+    *("append", "appendleft", "extend", "extendleft", "insert", "pop", "popleft", "popitem"),
+    *("remove", "discard", "clear", "sort", "reverse", "rotate", "add", "update", "setdefault"),
+    *("move_to_end", "difference_update", "intersection_update", "symmetric_difference_update"),
+}
+MUTATORS = {*_MUTATING_FUNCTIONS, *MUTATING_METHODS, "fill"}
+
 
 def _instructions(code: CodeType) -> Iterator[_Instruction]:
     is_target = False
@@ -91,7 +105,7 @@ def _instructions(code: CodeType) -> Iterator[_Instruction]:
             parts = list(zip(_PAIRS[each.opname], each.argval, strict=True))
         elif each.opname == "BINARY_OP":
             other = "update" if each.argrepr.endswith("=") else "other"
-            parts = [(_OPERATORS.get(each.argrepr, other), None)]
+            parts = [(_OPERATORS.get(each.argrepr, other), each.argrepr)]
         else:
             other = "other_local" if each.opcode in dis.haslocal else "other"
             parts = [(_KINDS.get(each.opname, other), each.argval)]
@@ -109,6 +123,49 @@ class CodeUses:
         self.stored_names = {e.argument for e in self._list if e.kind == "set_attribute"}
         self.names = {*code.co_names}
         self.strings = {each for each in code.co_consts if type(each) is str}
+        keys = list(self._stored_keys())
+        self.stored_keys, self.stores_computed_keys = {*keys} - {None}, None in keys
+        # The operators, such as `+=`, and those of them that may be changing a container.
+        updates = [at for at, each in enumerate(self._list) if each.kind in ("add", "update")]
+        self.updates_in_place = bool(updates)
+        self.container_updates = {
+            self._list[at].argument
+            for at in updates
+            if not (
+                self._match(at, "add")
+                and self._is_key(at - 1)
+                and type(self._list[at - 1].argument) is int
+            )
+        }
+        # It may change a container with no item assigned, and no call of a method to be seen.
+        self.changes_unseen = bool(
+            self.names & {*_MUTATING_FUNCTIONS, "setattr", "delattr", "__setitem__", "__delitem__"}
+            or (self.names & {"map", "partial"} and self.names & MUTATING_METHODS)
+        )
+
+    def stored_only_in_self(self) -> set[str]:
+        """The attributes that a method assigns in its first argument and nowhere else."""
+        stores = Counter(each.argument for each in self._list if each.kind == "set_attribute")
+        for at, each in enumerate(self._list):
+            if each.kind == "local" and (each.argument,) == self._code.co_varnames[:1]:
+                if self._match(at + 1, "set_attribute"):
+                    stores[self._list[at + 1].argument] -= 1
+                elif self._match(at + 1, "copy", "attribute"):
+                    stores[self._list[at + 2].argument] -= 1
+        return {name for name, others in stores.items() if not others}
+
+    def _stored_keys(self) -> Iterator[Any]:
+        """None stands for a key that is not a literal."""
+        updates = 0
+        for at, each in enumerate(self._list):
+            if self._match(at, "copy", "copy", "item"):
+                yield self._list[at - 1].argument if self._is_key(at - 1) else None
+                updates += 1
+            elif each.kind == "set_item" and updates and self._match(at - 1, "swap"):
+                updates -= 1
+            elif each.kind in ("set_item", "change_items"):
+                is_literal = self._is_key(at - 1) and not each.is_jump_target
+                yield self._list[at - 1].argument if is_literal else None
 
     def of_attribute(self, offset: int, name: str) -> list[Use]:
         """What becomes of the attribute that the instruction at `offset` is loading."""

@@ -8,6 +8,7 @@ is used. What can be neither compared nor put back, such as an iterator, stops t
 import contextvars
 import functools
 import gc
+import inspect
 import io
 import math
 import os
@@ -24,6 +25,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 
 from ..context import Varying
 from . import places
+from .hooks import HOOKED_METHODS
 from .kinds import (
     CONSTANT,
     CONTAINERS,
@@ -77,6 +79,7 @@ class Watch:
         self.tensors: list[tuple[torch.Tensor, bool]] = []  # with their `requires_grad`
         self._reached_whole: set[int] = set()
         self._places_in: dict[int, list[Place]] = {}  # by the id of their holder
+        self._special_methods: dict[int, list[tuple[type, str]]] = {}  # by the id of their code
         self.caches: list[tuple[Any, str]] = []
         self.namespaces = Namespaces(self._use_name)
         self._room = _MOST_ITEMS if is_limited else math.inf
@@ -351,14 +354,22 @@ class Watch:
     def _reach_class(self, kind: type) -> None:
         users = users_classes(kind)
         # Python calls methods such as `__call__` without asking the instance for them.
-        for member in [member for each in users for member in vars(each).values()]:
+        for name, member in [pair for each in users for pair in vars(each).items()]:
             function = getattr(member, "__func__", None) if type(member) in _PARTS else member
             if type(function) is types.FunctionType:
                 self.add_function(function)
+                if name.startswith("__") and name not in HOOKED_METHODS:
+                    code = getattr(inspect.unwrap(function), "__code__", function.__code__)
+                    self._special_methods.setdefault(id(code), []).append((kind, name))
         if users and not is_native(kind):
             self.namespaces.add(kind)
             if not issubclass(kind, torch.Tensor):
                 self._hook(kind)
+
+    def note_call(self, code: types.CodeType) -> None:
+        """Guards a special method once it runs, since its class may be given another."""
+        for kind, name in self._special_methods.pop(id(code), ()):
+            self.class_places(kind, name)
 
     def _use_name(self, namespace: Any, key: str, may_be_written: bool) -> None:
         if is_a(namespace, type):
