@@ -15,7 +15,6 @@ from typing import NoReturn
 import zmq
 
 from ..core.errors import InvalidArgumentError, PeerLostError, SparseloomError, WaitTimeoutError
-from ..core.limits import MAX_UNCONFIRMED_BYTES
 from ..core.recycling import result_bytes
 from . import wire
 from .hosts import format_address, parse_address
@@ -332,8 +331,7 @@ class Connection:
                 refusal = wire.no_room_for(sum(header.sizes), "this process", error)
                 call.answer = wire.error_fields(refusal)
                 return
-            if call.arriving.missing_bytes > MAX_UNCONFIRMED_BYTES:
-                _keep_other_replies_coming()
+            _keep_other_replies_coming()
         if call.arriving:
             if header.op == wire.PIECE:
                 call.arriving.take_piece(header.fields, frames)
@@ -383,7 +381,7 @@ def _close_all(dealers: Sequence[MonitoredSocket]) -> None:
 
 
 def _keep_other_replies_coming() -> None:
-    """A caller that has asked several servers reads their replies in turn, and this one is long."""
+    """A caller that has asked several servers reads their replies in turn, and one comes slowly."""
     for reference in _connections.valuerefs():
         if connection := reference():
             connection._go_on_in_background()

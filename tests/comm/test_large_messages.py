@@ -134,13 +134,13 @@ def test_a_request_is_delivered_though_nobody_waits_for_its_reply(service):
 
 
 def test_long_replies_from_several_servers_come_side_by_side(service):
-    service.handlers["long"] = lambda request: request.reply({}, [DATA * 40])
+    service.handlers["long"] = lambda request: request.reply({}, [DATA * 4])
     with connect(service.address) as first, connect(service.address) as second:
         first.send("long")
         second.send("long")
-        assert first.receive()[1][0].nbytes == 40 * MIB
+        assert first.receive()[1][0].nbytes == 4 * MIB
         eventually(lambda: second.is_idle, 60)
-        assert bytes(second.receive()[1][0]) == DATA * 40
+        assert bytes(second.receive()[1][0]) == DATA * 4
 
 
 def test_an_abandoned_request_is_never_handled_in_part(service):
