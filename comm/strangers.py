@@ -19,6 +19,7 @@ _LOOK_SECONDS = 0.01
 _PAUSE_SECONDS_EACH = 0.0002
 # Linux's struct tcp_info, up to and including tcpi_bytes_received.
 _BYTES_RECEIVED = struct.Struct("128xQ")
+_NO_LINGER = struct.pack("ii", 1, 0)
 
 
 class Strangers:
@@ -52,6 +53,8 @@ class Strangers:
             size, descriptor = sizes.pop()
             total -= size
             with contextlib.suppress(OSError), self._borrow(descriptor) as connection:
+                # With a reset, or a sender could stay blocked on the closed window.
+                connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _NO_LINGER)
                 connection.shutdown(socket.SHUT_RDWR)
         self._schedule_look()
 
