@@ -5,6 +5,7 @@ import json
 import os
 import sys
 import traceback
+import weakref
 from collections import Counter
 from collections.abc import Callable
 from datetime import timedelta
@@ -43,7 +44,9 @@ class Job:
         # An address of the group server's host that other hosts can reach; loopback on one host.
         self.meeting_point = "127.0.0.1"
         self.member: Membership | None = None
-        self.groups: dict[str, Communicator] = {WORLD: Communicator(WORLD, (0,), 0, timeout, None)}
+        # A group from `new_group` lasts only as long as something refers to it.
+        self._lasting = [Communicator(WORLD, (0,), 0, timeout, None)]
+        self.groups = weakref.WeakValueDictionary({WORLD: self._lasting[0]})
         self.on_leaving: list[Callable[[bool], None]] = []
         self._uses: Counter[tuple[int, ...]] = Counter()
         self._owns_torch_group = False
@@ -92,7 +95,7 @@ class Job:
         names = ",".join(map(str, ranks))
         if len(names) > 64:
             names = hashlib.sha256(names.encode()).hexdigest()
-        return self._add_group(f"{names}#{self._uses[ranks]}", ranks)
+        return self._add_group(f"{names}#{self._uses[ranks]}", ranks, lasts=False)
 
     def pair_with(self, peer: int) -> Communicator:
         """Both directions share one group, so that two sends meet as a mismatch."""
@@ -128,11 +131,14 @@ class Job:
         for group in self.groups.values():
             group.close("a forked process cannot take part in its parent's job", release=False)
 
-    def _add_group(self, key: str, ranks: tuple[int, ...]) -> Communicator:
+    def _add_group(self, key: str, ranks: tuple[int, ...], lasts: bool = True) -> Communicator:
         member = self.member
         links = GroupLinks(member, key, ranks) if member and len(ranks) > 1 else None
-        self.groups[key] = Communicator(key, ranks, ranks.index(self.rank), self.timeout, links)
-        return self.groups[key]
+        group = Communicator(key, ranks, ranks.index(self.rank), self.timeout, links)
+        self.groups[key] = group
+        if lasts:
+            self._lasting.append(group)
+        return group
 
 
 def has_nccl() -> bool:

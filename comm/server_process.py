@@ -92,6 +92,8 @@ def start_server(
     settings = json.dumps({"host": host, "port": port, "token": wire.resolve_token(token)})
     process = subprocess.Popen(
         [sys.executable, "-P", "-c", _BOOTSTRAP, str(Path(__file__).parent.parent), module],
+        # Or numpy starts a thread for each of the machine's cores, which a server never uses.
+        env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},
         bufsize=0,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,

@@ -47,7 +47,8 @@ class TableModule(torch.nn.Module):
         anchor = self.anchor
         frozen = not anchor.requires_grad
         weights_grad = len(bags) == 3 and bags[2].requires_grad and torch.is_grad_enabled()
-        settings = (self.mode, self.padding_id, frozen, weights_grad)
+        distinct_rows = weights_grad
+        settings = (self.mode, self.padding_id, frozen, weights_grad, distinct_rows)
         pooled: torch.Tensor
         if torch.compiler.is_dynamo_compiling():
             keys = [table._handle.key for table in tables]

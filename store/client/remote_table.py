@@ -89,7 +89,7 @@ class RemoteTable:
     def update(self, ids: Words, gradients: Floats, lr: float | None = None) -> dict[str, float]:
         self.remote.require_writable()
         ids, gradients = ids.reshape(-1), gradients.reshape(-1, self.dim)
-        if not self.mapped or len(self.shards) > 1:
+        if not self.mapped or len(self.shards) > 1 or gradients.nbytes > _PIECE_BYTES:
             # Less to send, and a bad gradient is found before any shard has changed.
             with merged(ids, gradients) as gradient:
                 gradient.require_finite(self.name)

@@ -2,6 +2,9 @@
 
 import itertools
 import math
+import os
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -342,3 +345,23 @@ X = torch.ones(2, 3)
 def test_bad_arguments_are_refused(call, message):
     with pytest.raises(sl.InvalidArgumentError, match=message):
         call()
+
+
+def open_resources():
+    mappings = Path("/proc/self/maps").read_text().count("collectives")
+    return len(os.listdir("/proc/self/fd")), mappings
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+@on_every_rank
+def test_a_dropped_group_frees_its_descriptors_and_memory():
+    everyone, x = range(sl.get_world_size()), torch.ones(3, requires_grad=True)
+    for number in range(6):
+        sl.group_barrier(sl.new_group(everyone))
+        # The group is gone before backward, which needs it too.
+        sl.all_reduce_sum(x, sl.new_group(everyone)).sum().backward()
+        if number == 0:
+            before = open_resources()
+    assert_equal(x.grad, torch.full((3,), 6.0 * len(everyone)))
+    descriptors, mappings = open_resources()
+    assert descriptors <= before[0] and mappings == before[1]

@@ -97,3 +97,13 @@ def test_an_update_asks_only_for_the_memory_of_its_distinct_ids(monkeypatch):
     monkeypatch.setattr("sparseloom.core.headroom.available_bytes", lambda: 0)
     table.update(ids, np.ones((len(ids), 256), np.float32))
     assert (table.items()[1] == -2000).all()
+
+
+def test_a_module_keeps_only_distinct_rows_for_its_weights():
+    bag, ids, saved = sl.EmbeddingBag(8, mode="sum"), torch.arange(100) % 3, []
+    weights = torch.ones(100, requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        pooled = bag(ids, torch.tensor([0, 10]), weights)
+    pooled.sum().backward()
+    assert_equal(weights.grad, bag.table.lookup(ids).sum(1))
+    assert max(each.numel() for each in saved) == 100
