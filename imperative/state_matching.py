@@ -11,6 +11,7 @@ import weakref
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import product
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -88,10 +89,9 @@ def match_groups(
 
 def match_names(saved: Sequence[str], own: Sequence[str]) -> dict[int, int]:
     """The place in `saved` of each place in `own` that has one. Equal names pair in order."""
-    saved, own = list(map(_plain, saved)), list(map(_plain, own))
+    saved, own = tuple(map(_plain, saved)), tuple(map(_plain, own))
     # One optimizer may have been given the whole model, and the other a part of it.
-    pairs = [(each, own) for each in _below_parents(saved)]
-    pairs += [(saved, each) for each in _below_parents(own)]
+    pairs = [*product(_below_parents(saved), [own]), *product([saved], _below_parents(own))]
     return max((_equal_names(*pair) for pair in pairs), key=len)
 
 
@@ -136,12 +136,12 @@ def match_tables(
         t for t in unsure if t not in shown and len(tables) > 1 and len(ids.get(places[t], ()))
     ]
     _warn_of_wrong_guess([table.name for table in unsure if table in lacking])
-    load = _Guesses(by_mark)
+    made = _Guesses(by_mark)
     for table in tables:
         _row_loads.pop(table, None)
         _guesses.pop(table, None)
         if table in unsure:
-            _guesses[table] = _Guess(_steps(table), places[table], load)
+            _guesses[table] = _Guess(_steps(table), places[table], made)
     return places
 
 
