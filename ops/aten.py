@@ -22,6 +22,8 @@ LSTM_LAYER = "aten.mkldnn_rnn_layer.default"
 # Their last argument says which gradients are wanted. The kernel and its fake version disagree on
 # which of the others they give.
 _MASKED = {"aten.native_batch_norm_backward.default", "aten.convolution_backward.default"}
+_ATTENTION = "aten._scaled_dot_product_flash_attention_for_cpu.default"
+_ATTENTION_BACKWARD = "aten._scaled_dot_product_flash_attention_for_cpu_backward.default"
 # Stand-ins for every symbolic size. They have many divisors, for views and splits.
 _PROBE_SIZES = (720, 5040)
 
@@ -94,6 +96,29 @@ def _lstm_layer(*arguments: Any) -> list[torch.Tensor]:
     return [*results, no_workspace if workspace is None else workspace]
 
 
+def _attention(*arguments: Any, **options: Any) -> Any:
+    """Eager torch keeps empty tensors from this kernel, which would divide by zero."""
+    query, key, value = arguments[:3]
+    if query.numel() and key.numel():
+        return _operator(_ATTENTION)(*arguments, **options)
+    log_sums = query.new_zeros(query.shape[:-1], dtype=torch.result_type(query, torch.empty(1)))
+    return torch.nn.functional.scaled_dot_product_attention(query, key, value), log_sums
+
+
+def _attention_backward(*arguments: Any, **options: Any) -> Any:
+    query, key, value = arguments[1:4]
+    if query.numel() and key.numel():
+        return _operator(_ATTENTION_BACKWARD)(*arguments, **options)
+    return [torch.zeros_like(each) for each in (query, key, value)]
+
+
+_WRAPPED_KERNELS: dict[str, Callable[..., Any]] = {
+    LSTM_LAYER: _lstm_layer,
+    _ATTENTION: _attention,
+    _ATTENTION_BACKWARD: _attention_backward,
+}
+
+
 def _prepare(op: Aten, function: Callable[..., Any] | None = None) -> Callable[..., Any]:
     source, operator = Source(), op.operator
     arguments = list(map(source.expression, op.arguments))
@@ -102,7 +127,7 @@ def _prepare(op: Aten, function: Callable[..., Any] | None = None) -> Callable[.
             f"{source.name(str(key))}: {source.expression(value)}" for key, value in op.keywords
         )
         arguments.append(f"**{{{', '.join(pairs)}}}")
-    kernel = _lstm_layer if op.name == LSTM_LAYER else operator._op
+    kernel = _WRAPPED_KERNELS.get(op.name, operator._op)
     if op.name in _MASKED:
         function = functools.partial(call_operator, operator)
     call = f"{source.name(function or kernel)}({', '.join(arguments)})"

@@ -172,6 +172,19 @@ def test_products_of_batches_hold_at_any_batch_size(tmp_path):
         torch.testing.assert_close(loaded(ids), model(ids))
 
 
+def test_attention_over_the_batch_as_heads_takes_an_empty_batch(tmp_path):
+    def function(m, ids):
+        x = m.pair(ids)[None]
+        return nn.functional.scaled_dot_product_attention(x, x, x)[0]
+
+    model = Calling(function)
+    sl.export(model, (batch(4)[0],), tmp_path)
+    loaded = sl.load_model(tmp_path)
+    for rows in (0, 3):
+        ids, _ = batch(rows)
+        torch.testing.assert_close(loaded(ids), model(ids))
+
+
 def test_the_model_is_left_as_it_was(model, tmp_path):
     model.head[1].eval()
     modes, state = [each.training for each in model.modules()], copy.deepcopy(model.state_dict())
