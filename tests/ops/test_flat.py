@@ -1,7 +1,7 @@
 import math
 import os
 import signal
-import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,6 +10,7 @@ from helpers import assert_equal, refused, unchanged
 from table_servers import on_every_store, on_stores
 
 import sparseloom as sl
+from sparseloom.store.slot import Slot
 
 KEYS, GRADS = torch.tensor([3, -3, 3]), torch.ones(3, 2)
 on_local_stores = on_stores("embedded", "shm", "shm-shards")
@@ -118,13 +119,19 @@ def test_every_phase_is_measured_on_shared_memory(table):
 
 
 @on_stores("shm")
-def test_a_server_that_is_held_up_shows_as_queue_wait(table, three_servers):
+def test_a_server_that_is_held_up_shows_as_queue_wait(table, three_servers, monkeypatch):
     sl.local_update_flat("table", KEYS, GRADS)
-    pid = three_servers[0].pid
-    resume = threading.Timer(1.5, os.kill, (pid, signal.SIGCONT))
+    pid, receive = three_servers[0].pid, Slot.receive
+
+    def hold_then_receive(*arguments, **options):
+        time.sleep(0.3)  # the time to be measured; the request has been sent by now
+        os.kill(pid, signal.SIGCONT)
+        return receive(*arguments, **options)
+
+    monkeypatch.setattr(Slot, "receive", hold_then_receive)
     os.kill(pid, signal.SIGSTOP)
-    resume.start()
     os.waitid(os.P_PID, pid, os.WSTOPPED | os.WNOWAIT)
     sl.local_update_flat("table", KEYS, GRADS)
     profile = sl.last_update_profile()
-    assert min(profile["wait"], profile["server_queue_wait"]) > 250 > profile["server_backend"]
+    assert min(profile["wait"], profile["server_queue_wait"]) >= 300
+    assert profile["server_queue_wait"] + profile["server_backend"] < profile["shm_call"]
