@@ -46,6 +46,8 @@ def clip_grad_norm_(
     )
     if error_if_nonfinite and not total.isfinite():
         raise InvalidArgumentError(f"the gradients' norm is {total.item()}, and cannot be clipped")
-    torch.nn.utils.clip_grads_with_norm_(weights, max_norm, total)
+    # A table's overflow must not spoil dense gradients, which `GradScaler` has found finite.
+    for_dense = torch.where((max_norm / total).isnan(), dense.to(total.device), total)
+    torch.nn.utils.clip_grads_with_norm_(weights, max_norm, for_dense)
     apply(ScaleGradients(tables), (max_norm / (total + 1e-6)).clamp(max=1.0))
     return total

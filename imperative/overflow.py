@@ -44,10 +44,13 @@ class OverflowCheck:
         """Also a dense NaN that clipping has spread to the tables after the scaler's check."""
         return any(each.recorded and not math.isfinite(each.factor[0]) for each in self._gradients)
 
+    def must_skip(self) -> bool:
+        return bool(self._anywhere) or self.finds_overflow()
+
     def end_step(self, was_skipped: bool) -> None:
         found_inf, anywhere = self._found_inf, self._anywhere
         self._found_inf = self._anywhere = None
-        if (was_skipped or anywhere) and found_inf is not None:
+        if was_skipped and found_inf is not None:
             found_inf.fill_(1)
         if was_skipped and anywhere is None and self in _unsynchronised:
             warnings.warn(
@@ -57,11 +60,6 @@ class OverflowCheck:
                 RuntimeWarning,
                 stacklevel=2,
             )
-
-    def _note_check(self, found_inf: torch.Tensor) -> None:
-        self._found_inf = found_inf
-        if self._anywhere:
-            found_inf.fill_(1)
 
 
 def has_unshared_overflow() -> bool:
@@ -89,6 +87,6 @@ class _GradientFactor(torch.Tensor):
             wait_for_current_streams()
             grads: Iterable[torch.Tensor] = args[0]
             for check in {each._check for each in grads if isinstance(each, cls)}:
-                check._note_check(args[1])
+                check._found_inf = args[1]
         args, kwargs = tree_map_only(cls, lambda each: each._plain, (args, kwargs or {}))
         return func(*args, **kwargs)

@@ -136,7 +136,7 @@ class SparseOptimizer(torch.optim.Optimizer):
 
     def _scaled_step(self, found_inf: torch.Tensor | None) -> None:
         try:
-            skip = bool(found_inf) or self._overflow.finds_overflow()
+            skip = bool(found_inf) or self._overflow.must_skip()
             self._step(skip)
             # One rank's overflow skips the step for all, so the step's outcome tells the others.
             is_shared = self._stepper.is_synchronous

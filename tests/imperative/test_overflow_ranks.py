@@ -1,5 +1,6 @@
 """With `GradScaler`, an overflow in one rank's tables lowers every rank's scale."""
 
+import math
 import warnings
 
 import pytest
@@ -15,7 +16,7 @@ def pair():
         yield ranks
 
 
-def train(synchronous, averaging, unscale):
+def train(synchronous, averaging, clips):
     """In the second of three steps, only rank 1's table overflows."""
     model = torch.nn.Sequential(sl.Embedding(1, init="zeros"), torch.nn.Linear(1, 1))
     sl.broadcast_parameters(model)
@@ -30,9 +31,11 @@ def train(synchronous, averaging, unscale):
             scaler.scale(forward([rank]).sum() + (model[0]([rank]) * boost).sum()).backward()
             if averaging == "ours":
                 sl.average_gradients(model)
-            for optimizer in optimizers:
-                if unscale:
+            if clips:
+                for optimizer in optimizers:
                     scaler.unscale_(optimizer)
+                sl.clip_grad_norm_(model, 1.0)
+            for optimizer in optimizers:
                 scaler.step(optimizer)
             scaler.update()
     optimizers[1].wait()
@@ -41,12 +44,13 @@ def train(synchronous, averaging, unscale):
     return scaler.get_scale(), model[1].bias.item(), model[0].table.stats()["steps"], warned
 
 
-@pytest.mark.parametrize("unscale", [False, True])
+@pytest.mark.parametrize("clips", [False, True])
 @pytest.mark.parametrize(
     ("synchronous", "averaging", "steps"), [(True, "ours", 2), (True, "ddp", 2), (False, "ours", 4)]
 )
-def test_scales_and_dense_weights_stay_equal(pair, synchronous, averaging, steps, unscale):
-    first, second = pair.run(train, synchronous, averaging, unscale)
+def test_scales_and_dense_weights_stay_equal(pair, synchronous, averaging, steps, clips):
+    first, second = pair.run(train, synchronous, averaging, clips)
+    assert math.isfinite(first[1])
     assert first == second == (512.0, first[1], steps, False)
 
 
