@@ -75,7 +75,7 @@ class Connection:
         self._number = 0
         self._call: _Call | None = None
         self._pace = Pace()
-        self._was_connected = self._is_closed = False
+        self._was_connected = self._is_closed = self._is_given_up = False
         # Set while a message or an event is in hand, so it stays set if Ctrl-C may have lost one.
         self._needs_new_socket = False
         # Between the caller's calls, a background thread may take the lock and use the socket.
@@ -186,7 +186,7 @@ class Connection:
         self._connect()
         # The old socket's last events are unread, so an earlier deadline may be out of date.
         self._give_up_at = time.monotonic() + _RECONNECT_SECONDS
-        self._needs_new_socket = False
+        self._needs_new_socket = self._is_given_up = False
 
     def _introduce(self, token: str, service: str) -> None:
         greeting, _ = self.request(wire.HELLO)
@@ -232,7 +232,12 @@ class Connection:
         self._needs_new_socket = False
 
     def _transmit(self, header: bytes, frames: Sequence[Frame]) -> None:
-        self._dealer.send([header, wire.sign(self._key, header), *frames])
+        try:
+            self._dealer.send([header, wire.sign(self._key, header), *frames])
+        except zmq.Again:
+            # libzmq gives a connection up for good if it had no memory for a frame. The next
+            # socket repeats the open request.
+            self._is_given_up = True
 
     def _wait_for_answer(
         self, call: _Call, timeout: float | None, check: Check | None
@@ -257,7 +262,7 @@ class Connection:
 
     def _take_news(self, seconds: float) -> bool:
         """Waits this long for anything to happen, and says whether the awaited answer came."""
-        if self._needs_new_socket:
+        if self._needs_new_socket or self._is_given_up:
             self._reconnect()
         dealer = self._dealer
         ready = dealer.poller.poll(

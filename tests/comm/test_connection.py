@@ -129,3 +129,9 @@ def test_checking_on_the_server_keeps_the_answer_to_an_open_request(connection):
     eventually(lambda: connection.check_alive() or connection.is_idle)
     with pytest.raises(InvalidArgumentError, match="no such op"):
         connection.receive()
+
+
+def test_a_connection_that_libzmq_has_given_up_is_made_anew(three_servers):
+    with Connection(three_servers[0].address, TOKEN, "table", 60) as connection:
+        connection._dealer.socket.disconnect(f"tcp://{connection.address}")
+        assert connection.request("list")[0] == {"dims": {}}
