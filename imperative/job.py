@@ -69,13 +69,21 @@ def communicator(group: Group | None) -> Communicator:
     return found
 
 
+def _place_in_job() -> tuple[int, int]:
+    job = jobs.joined_job()
+    return (0, 1) if job is None else (job.rank, job.size)
+
+
 def get_rank(group: Group | None = None) -> int:
     if capture := current_capture():
         capture.uses_rank = True
+        capture.watch_value(_place_in_job)
     return communicator(group).rank
 
 
 def get_world_size(group: Group | None = None) -> int:
+    if capture := current_capture():
+        capture.watch_value(_place_in_job)
     return len(group.ranks) if isinstance(group, Group) else communicator(group).size
 
 

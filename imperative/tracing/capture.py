@@ -105,7 +105,7 @@ class Capture:
             return torch.from_numpy(numbers)
 
     def watch_value(self, read: Callable[[], Any]) -> None:
-        self.watch.add_reading("an optimizer's settings", read)
+        self.watch.add_reading("a setting of an optimizer or of the job", read)
 
     def note_setting(self, optimizer: Optimizer, name: str) -> None:
         """The function itself reads this setting, so the graph holds only for its present value."""

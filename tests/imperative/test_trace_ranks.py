@@ -1,9 +1,11 @@
 """Traced functions on two ranks."""
 
+import os
+
 import pytest
 import torch
 from helpers import assert_equal
-from ranks import Ranks, on_every_rank
+from ranks import Ranks, on_every_rank, run_on_ranks
 from training_job import Training, own_batches
 
 import sparseloom as sl
@@ -105,3 +107,15 @@ def test_a_disabled_all_reduce_accumulates_locally():
     traced(x)
     assert layer.weight.grad.item() == (4 + 12) / 2
     assert traced.trace_count == 1
+
+
+def trace_across_jobs():
+    scaled = sl.trace(lambda x: x * sl.get_world_size() + sl.get_rank())
+    inside = scaled(torch.ones(2)).tolist()
+    sl.shutdown()
+    os.environ.update(WORLD_SIZE="1", RANK="0")
+    return inside, scaled(torch.ones(2)).tolist()
+
+
+def test_a_graph_follows_the_rank_and_the_size_of_the_job():
+    assert run_on_ranks(trace_across_jobs, 2) == [([2, 2], [1, 1]), ([3, 3], [1, 1])]
