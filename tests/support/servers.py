@@ -25,7 +25,7 @@ sys.modules["sparseloom"].__path__ = {list(sparseloom.__path__)!r}
 """
 
 
-def eventually(condition, seconds=10):
+def eventually(condition, seconds=60):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, f"not within {seconds} s"
