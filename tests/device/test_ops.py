@@ -100,6 +100,7 @@ def test_a_model_trains_as_on_the_cpu(store, device, traced, tmp_path):
         run = sl.trace(step, state=[model, *optimizers]) if traced else step
         for batch in batches:
             run(batch.to(place))
+        assert not traced or run.graph.nodes
     sl.save_checkpoint(tmp_path, there, optimizers)
     train(there, optimizers, [batches[0].to(device)])
     sl.load_checkpoint(tmp_path, there, optimizers)
@@ -118,6 +119,7 @@ def test_merged_lookups_in_a_graph(device, ids_on_host, batch):
     traced = sl.trace(total, state=[modules])
     for _ in range(3):
         assert_equal(traced(ids).cpu(), total(ids).cpu())
+    assert traced.graph.nodes
 
 
 @on_stores("embedded", "shm")

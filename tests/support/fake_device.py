@@ -21,6 +21,7 @@ from torch.utils.backend_registration import (
 )
 
 from sparseloom.core.device import driver as our_driver
+from sparseloom.imperative.tracing.python_state import kinds
 
 TYPE = "fakecuda"
 aten = torch.ops.aten
@@ -219,4 +220,7 @@ def stand_in_for_cuda():
     driver = sys.modules["cuda.bindings.driver"] = FakeDriver()
     device = install(driver)
     our_driver.DEVICE_TYPE = device.type
+    # These stand in for kernels, so their variables are not the state of a traced function.
+    kinds._TRUSTED.update([__name__, FakeDriver.__module__])
+    kinds.author_of.cache_clear()
     return driver, device
