@@ -9,7 +9,7 @@ from typing import IO
 
 import torch
 
-from .. import ExportedModel
+from .. import Table
 from ..core.errors import InvalidArgumentError
 from . import display
 from .columns.features import NumericFeature, StrayWords, encode
@@ -37,7 +37,8 @@ def predict_files(
     if output is not None:
         _check_output(output, folder, paths)
     model, schema = load_trained(folder)
-    strays, unknown, rows = StrayWords(), _UnknownColumns(model, schema), 0
+    trained = [model.tables[name] for name in weight_tables(schema)]
+    strays, unknown, rows = StrayWords(), _UnknownColumns(trained, schema), 0
     with scratch_folder() as scratch:
         files, kept = open_like_training_data(paths, schema, keep, options, scratch)
         wanted = {*kept, *(feature.column for feature in schema.features)}
@@ -46,7 +47,7 @@ def predict_files(
             for file in files:
                 # A repeated header is known by two columns or more.
                 for _, table in file.scan({*wanted, *file.columns[:2]}, refuse):
-                    inputs = encode(file.with_points(table), schema.features, strays)
+                    inputs = encode(file.with_points(table), schema.features, strays, trained)
                     unknown.add(inputs)
                     writer.write(table, torch.sigmoid(score(model, inputs).double()).tolist())
                     rows += len(table)
@@ -58,9 +59,8 @@ def predict_files(
 class _UnknownColumns:
     """Those with no known value at all, which is what a mix-up of columns looks like."""
 
-    def __init__(self, model: ExportedModel, schema: Schema) -> None:
-        self._features = schema.features
-        self._tables = [model.tables[name] for name in weight_tables(schema)]
+    def __init__(self, tables: Sequence[Table], schema: Schema) -> None:
+        self._features, self._tables = schema.features, tables
         self._has_known: dict[int, bool | None] = {
             number: None
             for number, feature in enumerate(schema.features)

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ... import hash_ids
+from ... import Table, hash_ids
 from ...core.arrays import Words
 from ..reading.text_table import (
     LIST_SEPARATOR,
@@ -44,7 +44,8 @@ _ANY_RESPELLING = "|".join(
 )
 
 
-def category_ids(text: pa.Array) -> Words:
+def category_ids(text: pa.Array, trained: Table | None = None) -> Words:
+    """`trained` is the feature's table in a stored model."""
     ids: Words = hash_ids(text).numpy()
     doubtful = np.zeros(len(text), np.bool_)
     mark_doubtful(*bytes_and_offsets(text), doubtful)
@@ -52,15 +53,25 @@ def category_ids(text: pa.Array) -> Words:
         encoded = select(text, doubtful).dictionary_encode()
         spellings = encoded.dictionary
         spellings = rewrite(spellings, matches(spellings, _ANY_RESPELLING), _respell)
-        ids[doubtful] = hash_ids(spellings).numpy()[encoded.indices.to_numpy()]
+        ids[doubtful] = _ids_of(spellings, trained)[encoded.indices.to_numpy()]
     return ids
 
 
-def list_ids(text: pa.Array) -> pa.LargeListArray:
+def _ids_of(spellings: pa.Array, trained: Table | None) -> Words:
+    ids = hash_ids(spellings)
+    if trained is not None:
+        # A model of the first release has its accents split off, if pyarrow was 25 or older.
+        split = hash_ids(normalize(spellings, "NFD"))
+        ids = split.where(trained.contains(split), ids)
+    result: Words = ids.numpy()
+    return result
+
+
+def list_ids(text: pa.Array, trained: Table | None = None) -> pa.LargeListArray:
     """From `a|b|c`, or `['a', 'b', 'c']` as pandas writes it. An empty item is no item."""
     text = rewrite(text, matches(text, BRACKETED_LIST), _without_brackets)
     lists = pc.split_pattern(text, LIST_SEPARATOR)
-    ids = category_ids(pc.utf8_trim_whitespace(lists.flatten()))
+    ids = category_ids(pc.utf8_trim_whitespace(lists.flatten()), trained)
     is_item = ids != int(hash_ids([""]))
     offsets = np.concatenate([[0], np.cumsum(is_item)])[lists.offsets.to_numpy()]
     return pa.LargeListArray.from_arrays(offsets, ids[is_item])

@@ -1,10 +1,12 @@
 """Features: each turns one column of text into one id per row, or into a bag of ids."""
 
 from collections.abc import Sequence
+from itertools import zip_longest
 
 import msgspec
 import numpy as np
 
+from ... import Table
 from ...core.arrays import Words
 from ..reading.text_table import TextTable
 from .categories import category_ids, list_ids
@@ -67,16 +69,19 @@ class StrayWords:
 
 
 def encode(
-    table: TextTable, features: Sequence[Feature], strays: StrayWords | None = None
+    table: TextTable,
+    features: Sequence[Feature],
+    strays: StrayWords | None = None,
+    trained: Sequence[Table] = (),
 ) -> Inputs:
-    """Lists come last among `features`."""
+    """Lists come last among `features`. `trained` has a stored model's table for each."""
     ids, places, bags = [], [], []
-    for feature in features:
+    for feature, rows in zip_longest(features, trained):
         text = table.columns[feature.column]
         if isinstance(feature, CategoricalFeature):
-            ids.append(category_ids(text))
+            ids.append(category_ids(text, rows))
         elif isinstance(feature, ListFeature):
-            bags.append(list_ids(text))
+            bags.append(list_ids(text, rows))
         else:
             numbers = parse_numbers(text)
             if strays is not None and numbers.unreadable.any():

@@ -98,7 +98,7 @@ def rewrite(text: pa.Array, where: Mask, change: Callable[[pa.Array], pa.Array])
     return pc.replace_with_mask(text, where, change(select(text, where))) if where.any() else text
 
 
-def normalize(text: pa.Array, form: Literal["NFC", "NFKC"]) -> pa.Array:
+def normalize(text: pa.Array, form: Literal["NFC", "NFD", "NFKC"]) -> pa.Array:
     """Not `pc.utf8_normalize`, which up to pyarrow 25 splits accents off instead of composing."""
 
     def compose(some: pa.Array) -> pa.Array:

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from sparseloom.cli.columns import categories
 from sparseloom.cli.predictions import PredictionWriter
 
 
@@ -267,3 +268,16 @@ def test_a_separator_at_the_end_does_not_pass_for_the_label(
     in_doubt = predict_lines("{user_id},,{price},\n")
     assert (in_doubt.code, in_doubt.out) == (1, "")
     assert "Remove those separators, or add a header" in in_doubt.err
+
+
+def test_a_model_that_has_its_accents_split_off_still_knows_them(run, predict, tmp_path):
+    data, new = tmp_path / "train.csv", tmp_path / "new.csv"
+    data.write_text("y,city,tags\n" + "1,Zürich,é|a\n0,Genève,ñ|a\n" * 100, "utf-8")
+    new.write_text("city,tags\nZürich,é\nGenève,ñ\nZürich,a\nGenève,a\n", "utf-8")
+    normalize, flags = categories.normalize, [data, "--label=y", "--lists=tags", "--eager", "--out"]
+    with pytest.MonkeyPatch.context() as patch:  # as the first release with pyarrow 25
+        patch.setattr(categories, "normalize", lambda text, form: normalize(text, "NFD"))
+        assert run("train", *flags, tmp_path / "old").code == 0
+        expected = predict(new, tmp_path / "old")
+    assert len(set(expected)) == 4
+    assert predict(new, tmp_path / "old") == expected
