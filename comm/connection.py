@@ -75,7 +75,7 @@ class Connection:
         self._number = 0
         self._call: _Call | None = None
         self._pace = Pace()
-        self._was_connected = self._is_closed = self._is_given_up = False
+        self._was_connected = self._is_closed = False
         # Set while a message or an event is in hand, so it stays set if Ctrl-C may have lost one.
         self._needs_new_socket = False
         # Between the caller's calls, a background thread may take the lock and use the socket.
@@ -186,7 +186,7 @@ class Connection:
         self._connect()
         # The old socket's last events are unread, so an earlier deadline may be out of date.
         self._give_up_at = time.monotonic() + _RECONNECT_SECONDS
-        self._needs_new_socket = self._is_given_up = False
+        self._needs_new_socket = False
 
     def _introduce(self, token: str, service: str) -> None:
         greeting, _ = self.request(wire.HELLO)
@@ -232,12 +232,9 @@ class Connection:
         self._needs_new_socket = False
 
     def _transmit(self, header: bytes, frames: Sequence[Frame]) -> None:
-        try:
+        # Refused only after a break, whose event leads to a new socket and a repeat.
+        with contextlib.suppress(zmq.Again):
             self._dealer.send([header, wire.sign(self._key, header), *frames])
-        except zmq.Again:
-            # libzmq gives a connection up for good if it had no memory for a frame. The next
-            # socket repeats the open request.
-            self._is_given_up = True
 
     def _wait_for_answer(
         self, call: _Call, timeout: float | None, check: Check | None
@@ -262,7 +259,7 @@ class Connection:
 
     def _take_news(self, seconds: float) -> bool:
         """Waits this long for anything to happen, and says whether the awaited answer came."""
-        if self._needs_new_socket or self._is_given_up:
+        if self._needs_new_socket:
             self._reconnect()
         dealer = self._dealer
         ready = dealer.poller.poll(
@@ -278,6 +275,10 @@ class Connection:
         is_answered = False
         while not is_answered and (parts := dealer.receive()):
             is_answered = self._accept(parts)
+        if has_broken and self._was_connected and self._give_up_at < math.inf:
+            # libzmq does not come back by itself if it had no memory for a frame.
+            self._connect()
+            has_broken = False
         # libzmq would send the large pieces that it still holds, and each could break the link.
         call = self._open_call()
         self._needs_new_socket = has_broken and call is not None and call.request.is_large

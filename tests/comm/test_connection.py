@@ -8,6 +8,7 @@ from servers import TOKEN, Relay, eventually, running
 from sparseloom.comm.connection import Connection
 from sparseloom.comm.hosts import parse_address
 from sparseloom.comm.service import Service
+from sparseloom.comm.sockets import MonitoredSocket
 from sparseloom.core.errors import InvalidArgumentError, PeerLostError, WaitTimeoutError
 
 
@@ -131,7 +132,17 @@ def test_checking_on_the_server_keeps_the_answer_to_an_open_request(connection):
         connection.receive()
 
 
-def test_a_connection_that_libzmq_has_given_up_is_made_anew(three_servers):
+def test_a_connection_that_libzmq_has_given_up_is_made_anew(three_servers, monkeypatch):
+    made = []
+
+    def first_takes_no_large_frame(*arguments):
+        """To libzmq that is the same as a frame that it has no memory for."""
+        made.append(MonitoredSocket(*arguments))
+        made[-1].socket.maxmsgsize = 2000 if len(made) == 1 else -1
+        return made[-1]
+
+    monkeypatch.setattr("sparseloom.comm.connection.MonitoredSocket", first_takes_no_large_frame)
     with Connection(three_servers[0].address, TOKEN, "table", 60) as connection:
-        connection._dealer.socket.disconnect(f"tcp://{connection.address}")
-        assert connection.request("list")[0] == {"dims": {}}
+        long = {"session": "given up", "class": "CommitError", "message": "x" * 3000}
+        assert connection.request("abort", long)[0]["message"] == long["message"]
+    assert len(made) == 2
