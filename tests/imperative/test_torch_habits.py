@@ -32,7 +32,8 @@ def test_optimizer_state_follows_its_feature_when_features_are_reordered():
     trained, fresh = sl.SparseAdagrad(first), sl.SparseAdagrad(second)
     first(torch.tensor([[1, 100]])).sum().backward()
     trained.step()
-    second.load_state_dict(first.state_dict())
+    with pytest.warns(RuntimeWarning, match="were saved in the order"):
+        second.load_state_dict(first.state_dict())
     fresh.load_state_dict(trained.state_dict())
     assert second.tables["u"].items()[0].tolist() == [1]
 
