@@ -170,7 +170,11 @@ def test_mapped_rows_cannot_be_made_writable(store):
     table.put([1], [[3, 4]])
     arenas = list(table._handle.table.readable_view()._arenas.values())
     maps = [line.split() for line in Path("/proc/self/maps").read_text().splitlines()]
-    assert {line[1] for line in maps if "sparseloom-rows" in "".join(line[5:])} == {"r--s"}
+    # By address, since other tests make writable arenas in this process.
+    spans = {tuple(int(end, 16) for end in line[0].split("-")): line[1] for line in maps}
+    starts = [arena.ctypes.data for arena in arenas]
+    modes = {mode for (low, high), mode in spans.items() for at in starts if low <= at < high}
+    assert modes == {"r--s"}
     protect = ctypes.CDLL(None).mprotect
     for arena in arenas:
         start = ctypes.c_void_p(address(arena))
