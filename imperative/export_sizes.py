@@ -1,10 +1,12 @@
 """Makes sure that a captured forward pass holds at every batch size."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils import _pytree as pytree
 
 from ..core.errors import TraceError
@@ -56,7 +58,9 @@ def check_tiny_batches(
     for rows in (1, 0):
         few = [tensor[:rows] if tensor.ndim else tensor for tensor in tensors]
         try:
-            leaves = pytree.tree_leaves(isolated(graph, call, few))
+            # torch 2.11's fused attention kills the process if the empty size is that of the heads.
+            with contextlib.nullcontext() if rows else sdpa_kernel(SDPBackend.MATH):
+                leaves = pytree.tree_leaves(isolated(graph, call, few))
         except Exception:  # the model itself does not take such a batch
             continue
         try:

@@ -180,9 +180,9 @@ def test_attention_over_the_batch_as_heads_takes_an_empty_batch(tmp_path):
     model = Calling(function)
     sl.export(model, (batch(4)[0],), tmp_path)
     loaded = sl.load_model(tmp_path)
-    for rows in (0, 3):
-        ids, _ = batch(rows)
-        torch.testing.assert_close(loaded(ids), model(ids))
+    ids, _ = batch(3)
+    torch.testing.assert_close(loaded(ids), model(ids))
+    torch.testing.assert_close(loaded(ids[:0]), model(ids)[:0])
 
 
 def test_the_model_is_left_as_it_was(model, tmp_path):
