@@ -97,12 +97,12 @@ def _lstm_layer(*arguments: Any) -> list[torch.Tensor]:
 
 
 def _attention(*arguments: Any, **options: Any) -> Any:
-    """Eager torch keeps empty tensors from this kernel, which would divide by zero."""
+    """This kernel would divide by zero on empty tensors. Attending to no keys gives zeros."""
     query, key, value = arguments[:3]
     if query.numel() and key.numel():
         return _operator(_ATTENTION)(*arguments, **options)
     log_sums = query.new_zeros(query.shape[:-1], dtype=torch.result_type(query, torch.empty(1)))
-    return torch.nn.functional.scaled_dot_product_attention(query, key, value), log_sums
+    return torch.zeros_like(query), log_sums
 
 
 def _attention_backward(*arguments: Any, **options: Any) -> Any:
