@@ -98,7 +98,7 @@ def _lstm_layer(*arguments: Any) -> list[torch.Tensor]:
 
 def _attention(*arguments: Any, **options: Any) -> Any:
     """This kernel would divide by zero on empty tensors. Attending to no keys gives zeros."""
-    query, key, value = arguments[:3]
+    query, key = arguments[:2]
     if query.numel() and key.numel():
         return _operator(_ATTENTION)(*arguments, **options)
     log_sums = query.new_zeros(query.shape[:-1], dtype=torch.result_type(query, torch.empty(1)))
