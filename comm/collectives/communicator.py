@@ -10,10 +10,11 @@ import torch
 
 from ...core.errors import InvalidArgumentError, PeerLostError, SparseloomError
 from ...core.memory.recycling import SMALLEST_RECYCLED, result_bytes
+from ...core.text import name_ranks
 from .calls import Call, agree, encode
 from .modes import MODES, Mode, Shape, normal_axis, result_shape, split_shape
 from .reduction import check_reducible, for_kernel
-from .setup import GroupLinks
+from .setup import HOST, GroupLinks
 from .shm_transport import SharedMemoryTransport
 from .torch_transport import BackendError, leak
 from .transport import Payload
@@ -116,8 +117,16 @@ class Communicator:
                     return None
                 plan = _plan(agreed, self.size)
                 in_sync = False
+                device = HOST if agreed.device == "cpu" else _gpu_beside(x)
+                if device != HOST and (sharing := links.ranks_on_one_gpu(device)):
+                    in_sync = True
+                    raise InvalidArgumentError(
+                        f"{name_ranks(sharing)} use the same GPU, which NCCL does not allow; call "
+                        "torch.cuda.set_device with each one's local rank, or share the GPU with "
+                        "init(backend='shm')"
+                    )
                 self.sender_wants_gradient = agreed.wants_gradient
-                return self._exchange(links, agreed, plan, call.is_root, source)
+                return self._exchange(links, agreed, plan, call.is_root, source, device)
             except BaseException as error:
                 if in_sync and isinstance(error, SparseloomError):
                     raise
@@ -138,7 +147,7 @@ class Communicator:
         with self._lock:
             links.waiting.start(call, self._timeout)
             try:
-                out = torch.empty_like(x) if like_input else _new_tensor(call.shape, x.dtype, True)
+                out = torch.empty_like(x) if like_input else _new_tensor(call.shape, x.dtype, HOST)
                 source, target = x.data_ptr(), out.data_ptr()
                 headers = transport.all_reduce(header, like, reduction, source, target, size)
             except BaseException as error:
@@ -181,15 +190,21 @@ class Communicator:
         return x.contiguous()
 
     def _exchange(
-        self, links: GroupLinks, call: Call, plan: _Plan, is_root: bool, source: torch.Tensor | None
+        self,
+        links: GroupLinks,
+        call: Call,
+        plan: _Plan,
+        is_root: bool,
+        source: torch.Tensor | None,
+        device: torch.device,
     ) -> torch.Tensor | None:
-        mode, on_host, target = MODES[call.mode], call.device == "cpu", None
+        mode, target = MODES[call.mode], None
         assert call.dtype is not None
         axis = normal_axis(call.concat_axis, plan.result) if mode.joins else 0
         if mode.receives(is_root):
             shape = (self.size, *plan.block) if axis else plan.result
-            target = _new_tensor(shape, call.dtype, on_host)
-        transport = links.host_transport() if on_host else links.device_transport()
+            target = _new_tensor(shape, call.dtype, device)
+        transport = links.host_transport() if device == HOST else links.device_transport(device)
         transport.finish(
             Payload(mode, call.root or 0, call.dtype, plan.block_bytes, source, target)
         )
@@ -215,8 +230,14 @@ class Communicator:
             raise error from None
 
 
-def _new_tensor(shape: Shape, dtype: torch.dtype, on_host: bool) -> torch.Tensor:
+def _gpu_beside(x: torch.Tensor | None) -> torch.device:
+    if x is not None and x.is_cuda:
+        return x.device
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def _new_tensor(shape: Shape, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     size = math.prod(shape) * dtype.itemsize
-    if on_host and size >= SMALLEST_RECYCLED:
+    if device == HOST and size >= SMALLEST_RECYCLED:
         return torch.from_numpy(result_bytes(size)).view(dtype).view(shape)
-    return torch.empty(shape, dtype=dtype, device="cpu" if on_host else "cuda")
+    return torch.empty(shape, dtype=dtype, device=device)

@@ -5,6 +5,8 @@ Two ranks cannot connect through one GPU, so here it always waits for the first 
 """
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
@@ -19,29 +21,45 @@ from .. import shared_memory
 from ..group.client import GroupClient
 from ..group.torch_store import GroupStore
 from ..kernels.counters import SUPPORTED
+from .nccl_transport import NcclTransport
 from .shm_transport import SharedMemoryTransport, memory_size
 from .torch_transport import BackendError, TorchTransport
 from .transport import Transport
 from .waiting import CallLog, CallMonitor
 
 BACKENDS = ("auto", "shm", "gloo", "nccl")
+HOST = torch.device("cpu")
 # `CallMonitor` ends a wait first, and with a better message.
 _CALL_TIMEOUT = timedelta(days=7)
 
 
-def _new_backend(kind: str, store: Store, rank: int, size: int, timeout: timedelta) -> Any:
-    """A "gloo" or "nccl" backend of our own. `timeout` bounds gloo's connecting."""
-    make: Any = getattr(dist, "ProcessGroupGloo" if kind == "gloo" else "ProcessGroupNCCL")
+def _new_backend(
+    device: torch.device, store: Store, rank: int, size: int, timeout: timedelta
+) -> Any:
+    """A gloo or NCCL backend of our own. `timeout` bounds gloo's connecting."""
+    make: Any = getattr(dist, "ProcessGroupGloo" if device == HOST else "ProcessGroupNCCL")
     newer_nccl: Any = getattr(dist, "ProcessGroupNCCL2", None)
-    if kind == "gloo":
+    if device == HOST:
         backend = make(store, rank, size, timeout)
-    elif make is newer_nccl:  # from torch 2.16 on
-        device = torch.device("cuda", torch.cuda.current_device())
-        backend = make(store, rank, size, _nccl_options(timeout), device)
     else:
-        backend = make(store, rank, size, _nccl_options(timeout))
+        more = [device] if make is newer_nccl else []  # from torch 2.16 on
+        # Or torch's watchdog ends a process whose peer is lost, though it has caught our error.
+        with _variable("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0"):
+            backend = make(store, rank, size, _nccl_options(timeout), *more)
     backend.set_timeout(_CALL_TIMEOUT)
     return backend
+
+
+@contextmanager
+def _variable(name: str, value: str) -> Iterator[None]:
+    before, os.environ[name] = os.environ.get(name), value
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[name]
+        else:
+            os.environ[name] = before
 
 
 def init_default_group(
@@ -100,13 +118,24 @@ class GroupLinks:
 
     def host_transport(self) -> Transport:
         if self._on_host is None:
-            self._on_host = self._share_memory() if self._shares_memory else self._connect("gloo")
+            self._on_host = self._share_memory() if self._shares_memory else self._connect(HOST)
         return self._on_host
 
-    def device_transport(self) -> Transport:
+    def device_transport(self, gpu: torch.device) -> Transport:
         if self._on_device is None:
-            self._on_device = self._connect("nccl")
+            self._on_device = self._connect(gpu)
         return self._on_device
+
+    def ranks_on_one_gpu(self, gpu: torch.device) -> list[int]:
+        """Members that NCCL cannot connect. Until it has connected, all must ask together."""
+        if self._on_device is not None:
+            return []
+        # NCCL takes ranks with different values of this variable to be on different hosts.
+        own = f"{os.environ.get('NCCL_HOSTID')} {torch.cuda.get_device_properties(gpu).uuid}"
+        gpus = self._barrier("gpus", own)
+        shared = max(gpus, key=gpus.count)
+        ranks = [rank for rank, own in zip(self._ranks, gpus, strict=True) if own == shared]
+        return ranks if len(ranks) > 1 else []
 
     def abandon(self, error: SparseloomError) -> None:
         self._member.client.abandon(self._key, error)
@@ -120,8 +149,8 @@ class GroupLinks:
     def _check(self) -> None:
         self.waiting.check(())
 
-    def _barrier(self, purpose: str, value: str = "") -> str:
-        """Waits for all members, and returns the first one's value."""
+    def _barrier(self, purpose: str, value: str = "") -> list[str]:
+        """Waits for all members, and returns their values."""
         values = self._member.client.barrier(
             f"{purpose}/{self._key}",
             list(self._ranks),
@@ -129,13 +158,13 @@ class GroupLinks:
             timeout=self.waiting.timeout + 1,
             check=self._check,
         )
-        return values[0].decode()
+        return [each.decode() for each in values]
 
     def _share_memory(self) -> Transport:
         size = len(self._ranks)
         if self._rank:
             sender = f"rank {self._ranks[0]}"
-            _, (descriptor,) = shared_memory.take(self._barrier("shm"), sender, self._check)
+            _, (descriptor,) = shared_memory.take(self._barrier("shm")[0], sender, self._check)
         else:
             descriptor = shared_memory.new_memory("collectives", memory_size(size))
         try:
@@ -148,13 +177,16 @@ class GroupLinks:
         finally:
             os.close(descriptor)
 
-    def _connect(self, kind: str) -> Transport:
+    def _connect(self, device: torch.device) -> Transport:
+        kind = "gloo" if device == HOST else "nccl"
         self._barrier(kind)
         store = PrefixStore(f"sparseloom/{kind}/{self._key}", self._member.store)
         # Nothing can interrupt connecting, so it has a timeout of its own.
         timeout = timedelta(seconds=self.waiting.timeout)
         try:
-            backend = _new_backend(kind, store, self._rank, len(self._ranks), timeout)
+            backend = _new_backend(device, store, self._rank, len(self._ranks), timeout)
         except RuntimeError as error:
             raise BackendError(str(error).splitlines()[0]) from error
-        return TorchTransport(backend, self.waiting)
+        if device == HOST:
+            return TorchTransport(backend, self.waiting)
+        return NcclTransport(backend, self.waiting, device)

@@ -1,11 +1,11 @@
-"""Collectives through a torch backend: gloo across hosts, NCCL for CUDA tensors.
+"""Collectives through a torch backend: gloo, or in a subclass NCCL.
 
 The backend only moves bytes. Reductions are an all-to-all, our own arithmetic and an all-gather,
 which moves no more than a ring does, serves every dtype, and gives the bits of shared memory.
 """
 
 import ctypes
-import time
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -17,8 +17,7 @@ from .reduction import reduce_rows
 from .transport import Payload
 from .waiting import CallMonitor
 
-_POLL = timedelta(milliseconds=50)
-_DEVICE_POLL_SECONDS = 0.0001
+POLL = timedelta(milliseconds=50)
 # Below this, one trip with everything beats two trips with a share each.
 _SHARED_REDUCTION_BYTES = 64 << 10
 _ALIGNMENT = 16
@@ -95,41 +94,31 @@ class TorchTransport:
     def _all_gather(
         self, rows: torch.Tensor, own: torch.Tensor, awaits_headers: bool = False
     ) -> None:
-        self._wait(self._backend.allgather([list(rows)], [own]), own, awaits_headers)
+        self._run(lambda: self._backend.allgather([list(rows)], [own]), awaits_headers)
 
     def _broadcast(self, data: torch.Tensor, root: int) -> None:
         options = dist.BroadcastOptions()
         options.rootRank = root
-        self._wait(self._backend.broadcast([data], options), data)
+        self._run(lambda: self._backend.broadcast([data], options))
 
     def _all_to_all(
         self, out: torch.Tensor, sent: torch.Tensor, into: list[int], away: list[int]
     ) -> None:
-        self._wait(self._backend.alltoall_base(out, sent, into, away, dist.AllToAllOptions()), out)
+        options = dist.AllToAllOptions()
+        self._run(lambda: self._backend.alltoall_base(out, sent, into, away, options))
 
-    def _wait(self, work: Any, data: torch.Tensor, awaits_headers: bool = False) -> None:
+    def _run(self, start: Callable[[], Any], awaits_headers: bool = False) -> None:
         """A peer that has finished is an error only if its header is still awaited."""
+        work = start()
         self._busy = True
         try:
-            while not (_done_on_host(work) if data.is_cpu else self._done_on_device(work)):
+            while not is_done(work):
                 self._waiting.check(None if awaits_headers else ())
         except BaseException:
-            if not data.is_cpu:
-                self._backend.abort()  # or NCCL's kernel holds the device for ever
             # The work too: the process aborts if gloo's thread frees its tensors during exit.
             leak((self._backend, work))
             raise
         self._busy = False
-
-    @staticmethod
-    def _done_on_device(work: Any) -> bool:
-        # NCCL treats a wait that times out as a failure of the whole group.
-        deadline = time.monotonic() + _POLL.total_seconds()
-        while not work.is_completed():
-            if time.monotonic() > deadline:
-                return False
-            time.sleep(_DEVICE_POLL_SECONDS)
-        return _done_on_host(work)
 
 
 def _bytes_of(x: torch.Tensor) -> torch.Tensor:
@@ -137,10 +126,10 @@ def _bytes_of(x: torch.Tensor) -> torch.Tensor:
     return x.as_strided((x.numel(),), (1,)).view(torch.uint8)
 
 
-def _done_on_host(work: Any) -> bool:
+def is_done(work: Any) -> bool:
     completed_before = work.is_completed()
     try:
-        work.wait() if completed_before else work.wait(_POLL)
+        work.wait() if completed_before else work.wait(POLL)
     except RuntimeError as error:
         if completed_before:
             raise BackendError(str(error).splitlines()[0]) from error

@@ -19,6 +19,7 @@ STREAM_NON_BLOCKING, STREAM_LEGACY, HOST_PORTABLE = 1, 1, 1
 EVENT_TIMED, EVENT_BLOCKING_SYNC, EVENT_DISABLE_TIMING = 0, 1, 2
 _OUT_OF_MEMORY, _NOT_INITIALIZED, _NOT_READY = 2, 3, 600
 _STREAM_CAPTURE_ERRORS = (*range(900, 909), 918)
+_CAPTURE_ADVICE = "Tables are read and written on the host; keep their ops out of a CUDA graph"
 
 
 def is_staged(device: torch.device) -> bool:
@@ -66,6 +67,12 @@ def require_cuda() -> None:
             f"torch {torch.__version__} cannot use a GPU here; install a CUDA build of torch that "
             "suits the driver, or use the CPU"
         )
+
+
+def refuse_capture() -> None:
+    """Before any call of the driver, whose refusal would spoil the capture and hide this error."""
+    if torch_module().is_current_stream_capturing():
+        raise DeviceError(f"this stream is being captured. {_CAPTURE_ADVICE}")
 
 
 def devices_in_use() -> list[int]:
@@ -127,7 +134,7 @@ def _failure(call: str, code: Any) -> Exception:
     if code == _NOT_INITIALIZED:
         advice = "A forked process cannot use its parent's CUDA; start it with 'spawn'"
     elif code in _STREAM_CAPTURE_ERRORS:
-        advice = "Tables are read and written on the host; keep their ops out of a CUDA graph"
+        advice = _CAPTURE_ADVICE
     else:
         advice = "The cause may be an earlier kernel; to find it, run with CUDA_LAUNCH_BLOCKING=1"
     return DeviceError(f"CUDA's {call} failed with {code.name}. {advice}")

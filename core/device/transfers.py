@@ -15,13 +15,14 @@ from numpy.typing import DTypeLike, NDArray
 from ..errors import SparseloomError
 from ..native.arrays import Block, address
 from ..profiling import profiled
-from .driver import EVENT_BLOCKING_SYNC, EVENT_DISABLE_TIMING, torch_module
+from .driver import EVENT_BLOCKING_SYNC, EVENT_DISABLE_TIMING, refuse_capture, torch_module
 from .gpu import gpu_of
 from .timing import timed_on
 
 
 class _Transfer:
     def __init__(self, device: torch.device, to_host: bool, event_flags: int = 0) -> None:
+        refuse_capture()
         self._device, self._gpu = device, gpu_of(device)
         self._driver, self._flags = self._gpu.driver, EVENT_DISABLE_TIMING | event_flags
         self._stream = self._gpu.to_host if to_host else self._gpu.to_device

@@ -47,7 +47,9 @@ class _Registration:
         self.signature, self.lowers = signature, lowers
         self._qualified_name = f"{NAMESPACE}::{signature.name}"
         self.library = torch.library.Library(NAMESPACE, "FRAGMENT")
-        self.library.define(signature.schema, tags=(torch.Tag.pt2_compliant_tag,))
+        # A CUDA graph would not replay the work on the host, so the compiler leaves these ops out.
+        tags = torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe
+        self.library.define(signature.schema, tags=tags)
         self.library.impl(signature.name, self._kernel, "CompositeExplicitAutograd")
         self.library.impl(signature.name, self._autograd_kernel, "Autograd")
         self.overload = getattr(getattr(torch.ops, NAMESPACE), signature.name).default

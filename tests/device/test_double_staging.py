@@ -159,6 +159,15 @@ def test_a_fork_and_a_capture_are_named(table, device, driver, code, advice):
         table.lookup(KEYS.to(device))
 
 
+def test_a_capture_is_refused_before_anything_is_copied(table, device, driver, monkeypatch):
+    keys, called = KEYS.to(device), []
+    monkeypatch.setattr(our_driver.torch_module(), "is_current_stream_capturing", lambda: True)
+    driver.fault = called.append
+    with pytest.raises(sl.DeviceError, match="out of a CUDA graph"):
+        table.lookup(keys)
+    assert not called
+
+
 def test_a_lookup_starts_no_context_on_the_threads_own_gpu(table, device, driver):
     keys = KEYS.to(device)
     with our_driver.torch_module().device(1):

@@ -76,6 +76,9 @@ class Module(_DummyBackendModule):
             # torch selects the earlier device again, which starts its context.
             self._driver.active_devices.add(self.current_device())
 
+    def is_current_stream_capturing(self):
+        return False
+
     def _sleep(self, cycles):
         """Its copies are as late as can be already."""
 

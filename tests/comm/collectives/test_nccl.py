@@ -25,18 +25,18 @@ NEEDS_A_GPU = dist.ProcessGroupNCCL.__name__ != "ProcessGroupNCCL2"
 def make_a_group_of_our_own():
     links = jobs.current_job().new_group((1, 0))._links
     links.waiting.start("a call", 60)
+    gpu = torch.device("cuda", 5)
     if NEEDS_A_GPU and not torch.cuda.is_available():
         with pytest.raises(ValueError, match="no GPUs found"):
-            links.device_transport()
+            links.device_transport(gpu)
         return
-    with mock.patch.object(torch.cuda, "current_device", return_value=5):
-        backend = links.device_transport()._backend
+    backend = links.device_transport(gpu)._backend
     assert (backend.rank(), backend.size()) == (1 - sl.get_rank(), 2)
     assert backend.options._timeout == timedelta(days=7)
-    assert NEEDS_A_GPU or backend.bound_device_id == torch.device("cuda", 5)
+    assert NEEDS_A_GPU or backend.bound_device_id == gpu
 
 
-def test_our_own_group_is_made_for_the_current_gpu_and_outwaits_our_watch():
+def test_our_own_group_is_made_for_the_given_gpu_and_outwaits_our_watch():
     with Ranks(2) as ranks:
         ranks.run(make_a_group_of_our_own)
 
