@@ -110,7 +110,7 @@ def _messages(
     shards = len(participant.shards)
     ids = [_NO_IDS if part.ids is None else part.ids for part in parts]
     deal = Deal(ids, [_NO_SUMS if part.sums is None else part.sums for part in parts], shards)
-    frames = list(zip(deal.ids(), deal.rows(), strict=True))
+    frames = deal.ids_and_rows()
     for number in [number for number, part in enumerate(parts) if part.ids is None]:
         for counts in deal.counts:
             counts[number] = ABSENT

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from itertools import chain
+from itertools import accumulate, chain, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,26 +49,30 @@ class Deal:
 
     def ids(self) -> list[Block]:
         """A copy of each shard's."""
-        blocks = [result_bytes(8 * sum(counts)) for counts in self.counts]
-        if self._shards > 1:
-            self._move(blocks, (), False)
-        elif self._ids:
-            np.concatenate(self._ids, out=blocks[0].view(np.int64))
-        return blocks
+        return self._copies([])
 
-    def rows(self) -> list[Block]:
+    def ids_and_rows(self) -> list[tuple[Block, Block]]:
         """A copy of each shard's."""
-        blocks = list(map(result_bytes, self._row_bytes))
-        if self._shards > 1:
-            self._move((), blocks, False)
-        elif self._rows:
-            np.concatenate(self._rows, axis=None, out=blocks[0].view(np.float32))
-        return blocks
+        blocks = self._copies(self._row_bytes)
+        return list(zip(blocks[: self._shards], blocks[self._shards :], strict=True))
 
     def collect(self, answers: Sequence[Floats]) -> None:
         """Fill the rows from each shard's."""
         assert [each.nbytes for each in answers] == self._row_bytes
         self._move((), answers, True)
+
+    def _copies(self, row_bytes: list[int]) -> list[Block]:
+        sizes = [8 * sum(counts) for counts in self.counts] + row_bytes
+        # From one block, which is large enough to be recycled where its parts are not.
+        whole = result_bytes(sum(sizes))
+        blocks = [whole[start:stop] for start, stop in pairwise(accumulate(sizes, initial=0))]
+        if self._shards > 1:
+            self._move(blocks[: self._shards], blocks[self._shards :], False)
+        elif self._ids:
+            np.concatenate(self._ids, out=blocks[0].view(np.int64))
+            if row_bytes:
+                np.concatenate(self._rows, axis=None, out=blocks[1].view(np.float32))
+        return blocks
 
     def _move(self, ids: Sequence[Block], rows: Sequence[NDArray[Any]], collects: bool) -> None:
         places = [packed(map(address, each)) for each in (ids, rows)]
