@@ -150,6 +150,43 @@ def test_only_fixed_constants_are_folded():
     assert_same(held(X)[0], -2 * X)
 
 
+def copy_of(source, strides=(1,)):
+    return source.new_empty_strided(source.shape, strides).copy_(source)
+
+
+@pytest.mark.parametrize(
+    ("function", "is_copied"),
+    [
+        (lambda x: copy_of(x.exp()).add_(1), False),
+        (lambda x: copy_of(x.sum().expand(3)).add_(1), False),
+        (lambda x: copy_of(x).add_(1), True),
+        (lambda x: copy_of(torch.ones(3)).add_(x), True),
+        (lambda x: copy_of(x.exp(), (2,)).as_strided((2,), (2,)), True),
+        (lambda x: [copy_of(y := x.exp()).add_(1), y][1], True),
+        (lambda x: [y := x.exp(), v := y[1:], copy_of(y).add_(1)[1:] + v][2], True),
+    ],
+)
+def test_a_copy_takes_over_only_memory_that_nothing_else_needs(function, is_copied):
+    assert ("copy_" in traced_names(lambda x: function(x.view(3)), X)) == is_copied
+
+
+def test_a_traced_step_copies_no_dense_gradient():
+    model = torch.nn.Linear(3, 2)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    def step(x):
+        optimizer.zero_grad()
+        model(x).sum().backward()
+        optimizer.step()
+
+    traced, kept = sl.trace(step, state=[model, optimizer]), []
+    for scale in (1, 2, 3):
+        traced(X.repeat(2, 1) * scale)
+        kept.append(model.weight.grad)
+    assert_same(kept, [X.repeat(2, 1) * 2 * scale for scale in (1, 2, 3)])
+    assert "copy_" not in names(traced.graph)
+
+
 def test_values_are_freed_by_their_last_user_and_optimising_twice_is_safe():
     def function(x):
         sine = aten("sin.default", x)
