@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import Model, assert_close, assert_equal
+from helpers import assert_close, assert_equal, assert_ranks_train_as_on_the_cpu
 from ranks import Ranks, run_on_ranks
 
 import sparseloom as sl
@@ -43,29 +43,11 @@ def compare_collectives(width=6):
         assert_close(results[1][1], results[0][1])
 
 
-def compare_training():
-    results = []
-    for place in ("cpu", GPU):
-        torch.manual_seed(sl.get_rank())
-        model = Model(sl.Embedding(4, init_scale=0.5, cache_rows=16)).to(place)
-        sl.broadcast_parameters(model)
-        optimizers = [torch.optim.SGD(model.parameters(), 0.1), sl.SparseAdagrad(model, 0.1)]
-        for _ in range(4):
-            model.zero_grad()
-            model(torch.randint(8, (4,)).to(place)).backward()
-            sl.average_gradients(model)
-            sl.clip_grad_norm_(model, 0.5)
-            for optimizer in optimizers:
-                optimizer.step()
-        results.append([model.head.weight.detach().cpu(), *model.embedding.table.items()])
-    assert_close(results[1], results[0])
-
-
 @pytest.mark.parametrize("backend", ["shm", "gloo"])
 def test_two_ranks_share_a_gpu_through_the_host(backend):
     with Ranks(2, backend) as ranks:
         ranks.run(compare_collectives)
-        ranks.run(compare_training)
+        ranks.run(assert_ranks_train_as_on_the_cpu, GPU)
         assert_exit_cleanly(ranks, [0, 1])
 
 
@@ -99,7 +81,7 @@ def test_nccl_gives_the_bits_of_the_host(size):
         for width in (6, 50_001):
             ranks.run(compare_collectives, width)
         ranks.run(pass_along_on_a_busy_stream)
-        ranks.run(compare_training)
+        ranks.run(assert_ranks_train_as_on_the_cpu, GPU)
         ranks.run(train_under_ddp)
         assert_exit_cleanly(ranks, list(range(size)))
 

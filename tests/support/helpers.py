@@ -101,3 +101,22 @@ def train(model, optimizers, batches, schedulers=()):
         model(batch).backward()
         for each in (*optimizers, *schedulers):
             each.step()
+
+
+def assert_ranks_train_as_on_the_cpu(device):
+    results = []
+    for place in ("cpu", device):
+        torch.manual_seed(sl.get_rank())
+        model = Model(sl.Embedding(4, init_scale=0.5, cache_rows=16)).to(place)
+        sl.broadcast_parameters(model)
+        optimizers = [torch.optim.SGD(model.parameters(), 0.1), sl.SparseAdagrad(model, 0.1)]
+        for _ in range(4):
+            model.zero_grad()
+            model(torch.randint(8, (4,)).to(place)).backward()
+            sl.average_gradients(model)
+            sl.clip_grad_norm_(model, 0.5)
+            for optimizer in optimizers:
+                optimizer.step()
+        results.append([model.head.weight.detach().cpu(), *model.embedding.table.items()])
+    assert_close(results[1], results[0])
+    assert len(sl.all_gather(model.head.weight.detach()).cpu().unique(dim=0)) == 1
