@@ -8,16 +8,17 @@ import torch
 
 from ..blocking import interruptibly, within
 from .torch_transport import POLL, BackendError, TorchTransport, is_done, leak
-from .waiting import CallMonitor
+from .transport import Payload
 
 _POLL_SECONDS = 0.0001
 _ENDING_SECONDS = 2.0
 
 
 class NcclTransport(TorchTransport):
-    def __init__(self, backend: Any, waiting: CallMonitor, gpu: torch.device) -> None:
-        super().__init__(backend, waiting)
-        self._gpu = gpu
+    def finish(self, payload: Payload) -> None:
+        tensor = payload.target if payload.source is None else payload.source
+        with torch.cuda.device_of(tensor):
+            super().finish(payload)
 
     def close(self) -> None:
         if not self._busy:
@@ -26,7 +27,7 @@ class NcclTransport(TorchTransport):
 
     def _run(self, start: Callable[[], Any], awaits_headers: bool = False) -> None:
         self._busy, work = True, None
-        stream = torch.cuda.current_stream(self._gpu)
+        stream = torch.cuda.current_stream()
 
         def start_on_the_stream() -> Any:
             with torch.cuda.stream(stream):

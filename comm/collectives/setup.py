@@ -187,6 +187,4 @@ class GroupLinks:
             backend = _new_backend(device, store, self._rank, len(self._ranks), timeout)
         except RuntimeError as error:
             raise BackendError(str(error).splitlines()[0]) from error
-        if device == HOST:
-            return TorchTransport(backend, self.waiting)
-        return NcclTransport(backend, self.waiting, device)
+        return (TorchTransport if device == HOST else NcclTransport)(backend, self.waiting)

@@ -42,9 +42,9 @@ def assert_same(found, expected):
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
-def traced_names(function, *arguments):
+def traced_names(function, *arguments, **options):
     """Calls it three times, eagerly and traced, and spoils each result before the next call."""
-    traced = sl.trace(function)
+    traced = sl.trace(function, **options)
     for seed in range(3):
         results = []
         for each in (function, traced):
@@ -158,16 +158,33 @@ def copy_of(source, strides=(1,)):
     ("function", "is_copied"),
     [
         (lambda x: copy_of(x.exp()).add_(1), False),
-        (lambda x: copy_of(x.sum().expand(3)).add_(1), False),
+        (lambda x: copy_of(x.sum().expand(3)).add_(1), True),
+        (lambda x: copy_of(x.sum().expand(1)).view(torch.int16), True),
+        (lambda x: torch.view_as_real(copy_of((x * 1j).conj())), True),
+        (lambda x: copy_of(x.exp()[1:]).as_strided((2,), (1,), 0), True),
         (lambda x: copy_of(x).add_(1), True),
         (lambda x: copy_of(torch.ones(3)).add_(x), True),
         (lambda x: copy_of(x.exp(), (2,)).as_strided((2,), (2,)), True),
         (lambda x: [copy_of(y := x.exp()).add_(1), y][1], True),
-        (lambda x: [y := x.exp(), v := y[1:], copy_of(y).add_(1)[1:] + v][2], True),
+        (lambda x: [y := x.exp(), v := y.view(3), copy_of(y).add_(1) + v][2], True),
     ],
 )
 def test_a_copy_takes_over_only_memory_that_nothing_else_needs(function, is_copied):
-    assert ("copy_" in traced_names(lambda x: function(x.view(3)), X)) == is_copied
+    weight = torch.nn.Parameter(torch.ones(3))
+    optimizer = torch.optim.SGD([weight], 0.1)
+
+    def step(x):
+        weight.grad = x.view(3) * 2
+        optimizer.step()
+        return function(x.view(3))
+
+    assert ("copy_" in traced_names(step, X, state=[optimizer])) == is_copied
+
+
+def test_a_copy_stays_where_the_callers_autograd_needs_its_source():
+    x = X.clone().requires_grad_()
+    sl.trace(lambda x: copy_of(x.view(3).exp()).add_(1))(x).sum().backward()
+    assert_same(x.grad, X.exp())
 
 
 def test_a_traced_step_copies_no_dense_gradient():
