@@ -25,6 +25,7 @@ from .core.tensor_spec import TensorSpec as TensorSpec
 from .core.trait import op_trait as op_trait
 from .graph.graph import Graph as Graph
 from .imperative.checkpoints.loading import load_checkpoint as load_checkpoint
+from .imperative.checkpoints.planner import LoadPlanner as LoadPlanner
 from .imperative.checkpoints.saving import save_checkpoint as save_checkpoint
 from .imperative.compat.flat import local_lookup_flat as local_lookup_flat
 from .imperative.compat.flat import local_update_flat as local_update_flat
@@ -72,11 +73,13 @@ from .imperative.engine.profile import profile as profile
 from .imperative.export.load import ExportedModel as ExportedModel
 from .imperative.export.load import load_model as load_model
 from .imperative.export.save import export as export
+from .imperative.nn.averaged import AveragedModel as AveragedModel
 from .imperative.nn.collection import EmbeddingCollection as EmbeddingCollection
 from .imperative.nn.embedding import Embedding as Embedding
 from .imperative.nn.embedding import EmbeddingBag as EmbeddingBag
 from .imperative.nn.hash_ids import hash_ids as hash_ids
 from .imperative.optim.clipping import clip_grad_norm_ as clip_grad_norm_
+from .imperative.optim.combined import CombinedOptimizer as CombinedOptimizer
 from .imperative.optim.optimizers import SparseAdagrad as SparseAdagrad
 from .imperative.optim.optimizers import SparseAdam as SparseAdam
 from .imperative.optim.optimizers import SparseFTRL as SparseFTRL

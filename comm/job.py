@@ -15,16 +15,22 @@ import torch.distributed as dist
 from torch.distributed import HashStore  # type: ignore[attr-defined]
 
 from ..core.errors import CollectiveMismatchError, InvalidArgumentError
-from ..core.process.exit_status import at_exit
+from ..core.process.exit_status import at_exit, at_worker_exit
 from ..core.torch_private.process_groups import all_process_groups
 from .collectives.calls import Call
 from .collectives.communicator import Communicator
 from .collectives.modes import BARRIER
 from .collectives.setup import GroupLinks, Membership, init_default_group
 from .collectives.torch_transport import leak
-from .environment import job_key
+from .environment import GROUP_VARIABLE, job_key
 from .group.client import GroupClient
-from .group.discovery import Server, find_server, rank_in_environment, world_size_in_environment
+from .group.discovery import (
+    Server,
+    find_server,
+    rank_in_environment,
+    server_for_group,
+    world_size_in_environment,
+)
 from .group.torch_store import GroupStore
 from .hosts import host_identity, interface_towards, is_loopback, parse_address, resolve
 from .rpc.connection import DEFAULT_TIMEOUT
@@ -50,6 +56,8 @@ class Job:
         # Each is told whether the rank leaves normally.
         self.on_leaving: list[Callable[[bool], None]] = []
         self._uses: Counter[tuple[int, ...]] = Counter()
+        # torch's default process group when this rank joined, which `_owns_torch_group` or found.
+        self.torch_group: Callable[[], dist.ProcessGroup | None] = lambda: None
         self._owns_torch_group = False
 
     def join(self, server: Server, key: str, size: int, rank: int) -> None:
@@ -76,7 +84,8 @@ class Job:
             raise
 
     def start_torch_group(self) -> None:
-        if dist.is_initialized():
+        if dist.group.WORLD is not None:
+            self.torch_group = weakref.ref(dist.group.WORLD)
             return
         with_nccl = self.backend in ("auto", "nccl") and has_nccl()
         if self.member is None and (interface := interface_towards("127.0.0.1")):
@@ -84,7 +93,7 @@ class Job:
         store = HashStore() if self.member is None else self.member.store
         timeout = timedelta(seconds=self.timeout)
         init_default_group(store, self.rank, self.size, timeout, with_nccl=with_nccl)
-        self._owns_torch_group = True
+        self.torch_group, self._owns_torch_group = weakref.ref(dist.group.WORLD), True
         # Or a rank that ends at once could hang up on one that is still connecting.
         self.groups[WORLD].run(Call(BARRIER), None)
 
@@ -119,10 +128,14 @@ class Job:
                 member.client.leave(error)
             for group in self.groups.values():
                 group.close("this rank has left the job that the group belonged to")
-            if self._owns_torch_group and dist.is_initialized():
+            if self._owns_torch_group and dist.is_initialized() and not self.is_replaced():
                 if error is not None or (member is not None and member.client.failure):
                     leak(all_process_groups())
                 dist.destroy_process_group()
+
+    def is_replaced(self) -> bool:
+        """Whether the program has since made another default process group."""
+        return dist.is_initialized() and dist.group.WORLD is not self.torch_group()
 
     def disown(self) -> None:
         """For a forked child, which must neither use nor close its parent's connections."""
@@ -164,20 +177,49 @@ def current_job() -> Job:
     """A process that no launcher started is a job of one, with or without `init`."""
     if _current is not None:
         return _current
-    if world_size_in_environment() > 1:
+    if is_launched():
         raise InvalidArgumentError(
             f"this process is one of {world_size_in_environment()} ranks; call init() first"
         )
     return _single_rank_job
 
 
+def is_launched() -> bool:
+    """Whether a launcher has started this process as one of several ranks."""
+    return world_size_in_environment() > 1 and (not dist.is_initialized() or torch_ranks() > 1)
+
+
+def torch_ranks() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def is_outdated(job: Job) -> bool:
+    """Whether a new process group has other ranks than the job, or takes over from a failed one."""
+    if not job.is_replaced():
+        return False
+    has_failed = job.member is not None and job.member.client.failure is not None
+    return has_failed or (job.rank, job.size) != (dist.get_rank(), dist.get_world_size())
+
+
 def enter(timeout: float, backend: str, set_up: Callable[[Job], None]) -> Job:
+    """A process group that exists says who the ranks are, whatever the environment holds."""
     global _current, _jobs_joined
-    job, size, rank = Job(timeout, backend), world_size_in_environment(), rank_in_environment()
-    if size > 1:
+    job, group = Job(timeout, backend), dist.group.WORLD
+    size = world_size_in_environment() if group is None else group.size()
+    rank = rank_in_environment() if group is None else group.rank()
+    is_named = os.environ.get(GROUP_VARIABLE) and os.environ.get("WORLD_SIZE") == str(size)
+    if size > 1 and (group is None or is_named):
         key = job_key(os.environ) + (f"/{_jobs_joined}" if _jobs_joined else "")
         job.join(find_server(rank, size, timeout), key, size, rank)
         _jobs_joined += 1
+    elif size > 1 and group is not None:
+        server = server_for_group(group, timeout)
+        try:
+            job.join(server, "job", size, rank)
+        finally:
+            if server.process is not None:
+                server.process.release()  # it now lives for as long as it has members
+        at_worker_exit(_leave_at_exit)
     _current = job
     _leave_first_at_exit()
     try:

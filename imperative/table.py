@@ -47,6 +47,8 @@ class Table:
 
     _handle: TableHandle
     _reference: TableReference
+    # Of a deep copy, until the program itself writes to it: see `nn/copies.py`.
+    _original: "weakref.ref[Table] | None" = None
 
     def __init__(self, *arguments: object, **options: object) -> None:
         raise InvalidArgumentError("make a table with Store().create_table(name, dim)")
@@ -107,6 +109,7 @@ class Table:
         """
         op = TableUpdate(self._reference, None if lr is None else check_float("lr", lr))
         apply(op, as_ids(ids), self._as_rows(grads, "grads"))
+        self._forget_original()
 
     @torch.no_grad()
     def put(self, ids: Data, rows: Data, *, pin: bool = False) -> None:
@@ -121,6 +124,7 @@ class Table:
             InvalidArgumentError: A value is NaN or infinite. No row has changed.
         """
         apply(TablePut(self._reference, bool(pin)), as_ids(ids), self._as_rows(rows, "rows"))
+        self._forget_original()
 
     @torch.no_grad()
     def record(self, ids: Data, shows: Data, clicks: Data) -> None:
@@ -226,7 +230,9 @@ class Table:
     def __deepcopy__(self, memo: Any) -> "Table":
         refuse_in_trace("copying a table")
         copy = embedded_copy(self._handle.settled(), as_new=True)
-        return table_for(TableHandle(copy, is_private=True))
+        table = table_for(TableHandle(copy, is_private=True))
+        table._original = weakref.ref(self)
+        return table
 
     def __getstate__(self) -> dict[str, Any]:
         table = as_embedded(self._handle.settled())
@@ -259,6 +265,10 @@ class Table:
         self._handle, self._reference = handle, TableReference(handle)
         _tables[handle] = self
 
+    def _forget_original(self) -> None:
+        if self._original is not None:
+            self._original = None
+
     def _as_rows(self, data: Data, name: str) -> torch.Tensor:
         if isinstance(data, list) and not data:
             return torch.empty(0, self.dim, dtype=torch.float32)
@@ -287,10 +297,14 @@ def table_for(handle: TableHandle) -> Table:
         return table
 
 
+def draw_seed() -> int:
+    return int(torch.randint(-(2**63), 2**63 - 1, (), device="cpu"))
+
+
 def private_table(name: str, dim: int, **options: Any) -> Table:
     """A table in no store, which lasts as long as something holds it."""
     if options.get("seed") is None:
-        options["seed"] = int(torch.randint(-(2**63), 2**63 - 1, (), device="cpu"))
+        options["seed"] = draw_seed()
     return table_for(
         TableHandle(EmbeddedTable(name, *parse_options(dim, **options)), is_private=True)
     )

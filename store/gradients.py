@@ -3,8 +3,11 @@
 import functools
 import math
 import threading
+import weakref
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -24,6 +27,18 @@ from .threads import run_tasks, threads_for
 _KEPT_BYTES = 64 << 20
 # The sums of popular ids in this many tables still fit the second cache together.
 _MOST_SIDE_BY_SIDE = 32
+
+
+@dataclass
+class Notes:
+    """What torch's tools have done to a gradient, which they may reach through several tensors."""
+
+    # Undoes a loss scale that the dense gradients are rid of, and that this one still has.
+    unit: float = 1.0
+    is_unscaled: bool = False
+    # For each factor, how often it has come through each of those tensors.
+    scalings: dict[float, Counter[int]] = field(default_factory=dict)
+    measured_through: int = 0
 
 
 class GradientBuffer:
@@ -47,7 +62,7 @@ class GradientBuffer:
         self._fields: Any = self._words.data
         self._factor: Any = self.factor.data
         self.factor[0] = 1
-        self.expected = Expected()
+        self.expected, self._notes = Expected(), Notes()
         self._drop_memory()
 
     def __len__(self) -> int:
@@ -73,10 +88,36 @@ class GradientBuffer:
         count: int = self._fields[distinct.ABSENT_IDS]
         return count
 
+    @property
+    def notes(self) -> Notes:
+        """They last until the gradient is cleared."""
+        if not self._fields[merging.NOTED]:
+            self._notes, self._fields[merging.NOTED] = Notes(), 1
+        return self._notes
+
+    @property
+    def true_factor(self) -> float:
+        """What the sums must be multiplied by to compare with dense gradients."""
+        return float(self.factor[0]) * self.notes.unit
+
+    def replace(self, ids: Words, rows: Floats) -> None:
+        """`rows` compare with dense gradients. If this raises, no step can use the gradient."""
+        if len(ids) == 0 and not self.recorded:
+            return
+        self.make_room(max(len(ids) - len(self), 0))
+        self._fields[distinct.FOUND_IN] = self._fields[distinct.COUNT] = 0
+        try:
+            self._factor[0] = 1.0
+            Gradients([self]).add(Bags(ids), rows[:, None])
+            self.scale(1 / self.notes.unit)
+        except BaseException:
+            self._factor[0] = math.nan
+            raise
+
     def clear(self) -> None:
         fields = self._fields
         fields[distinct.FOUND_IN] = fields[distinct.COUNT] = fields[merging.RECORDED] = 0
-        self._factor[0] = 1.0
+        self._factor[0], fields[merging.NOTED] = 1.0, 0
         if fields[merging.IS_LARGE]:
             self._drop_memory()
 
@@ -137,11 +178,15 @@ def _whole_lines(size: int) -> int:
     return size + -size % LINE_BYTES
 
 
+# These take no gradient, since their optimizer's parameters have been frozen.
+frozen: "weakref.WeakSet[GradientBuffer]" = weakref.WeakSet()
+
+
 class Gradients:
     """Each feature's buffer, ready for any number of steps. The caller holds the owners' locks."""
 
     def __init__(self, buffers: Sequence[GradientBuffer]) -> None:
-        self._sharing = sharing_of(buffers)
+        self._by_feature, self._sharing = buffers, sharing_of(buffers)
         self.buffers = self._sharing.distinct(buffers)
         self._listed = packed([buffer.address for buffer in self.buffers])
         self._address = self._listed.address
@@ -162,6 +207,11 @@ class Gradients:
         """Add [batch, features, dim] gradients, of any strides: to all buffers, or if this raises,
         to none."""
         buffers, sharing = self.buffers, self._sharing
+        if frozen and not frozen.isdisjoint(buffers):
+            if not frozen.issuperset(buffers):
+                others = [GradientBuffer(b.dim) if b in frozen else b for b in self._by_feature]
+                Gradients(others).add(bags, gradients, winners)
+            return
         dim, shape = buffers[0].dim, (bags.batch, sharing.features, buffers[0].dim)
         if gradients.shape != shape or bags.features != sharing.features:
             raise InvalidArgumentError(

@@ -27,6 +27,8 @@ class TableHandle:
         self.is_private = is_private
         # What its optimizer divides the sum of the ranks' gradients by, if not their number.
         self.divisor: float | None = None
+        # Whether that optimizer's steps wait for the other ranks.
+        self.is_synchronous = False
         self.name, self.dim = table.name, table.dim
         self.key = f"{REFERENCE_MARK}{_PROCESS}{next(_numbers)}:{table.name}"
         self.lock = fork_safe_lock()

@@ -29,6 +29,7 @@ base_of: Callable[[Any], Any]
 base_of = operator.attrgetter("_base") if optional("torch:Tensor._base") else lambda tensor: None
 # Counts a tensor's changes in place.
 version_of = getter("torch:Tensor._version", "tracing")
+HAS_VERSIONS = optional("torch:Tensor._version") is not None
 backward_hooks_of = getter("torch:Tensor._backward_hooks", "tracing")
 
 

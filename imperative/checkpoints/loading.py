@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from ...comm.job import current_job
 from ...core.checks import check_folder
 from ...core.errors import CheckpointError, SparseloomError
 from ...store.checkpoints.loading import TableLoad, check_fit
@@ -20,12 +21,11 @@ from ...store.checkpoints.manifest import MANIFEST_FILE, damaged
 from ...store.checkpoints.reading import Checkpoint, no_checkpoint, opened
 from ...store.protocol.safetensors_codec import Tensors
 from ..distributed.agreement import on_every_rank, on_first_rank
-from ..distributed.membership import get_world_size
 from ..distributed.shared_tables import share_tables
 from ..table import Table
 from ..tracing.context import refuse_in_trace
 from .rank_files import hand_out, rank_file
-from .rank_state import OUTSIDE, MoreTables, RankState, State, tables_by_key
+from .rank_state import OUTSIDE, MoreTables, RankState, State, join_if_collective, tables_by_key
 from .trees import unflatten
 
 
@@ -77,6 +77,7 @@ def load_checkpoint(
         CheckpointError: It is missing, is damaged or does not fit. Nothing has changed.
     """
     refuse_in_trace("loading a checkpoint")
+    join_if_collective(model)
     with contextlib.ExitStack() as resources:
         load = on_every_rank(lambda: _Load(path, model, optimizers, tables, resources))
         notes = on_first_rank(lambda: load.open(missing_ok))
@@ -118,8 +119,8 @@ class _Load:
         self._files = []
 
         def choose() -> State:
-            saved: State = unflatten(own if own and saved_ranks == get_world_size() else first)
-            if saved_ranks != get_world_size():
+            saved: State = unflatten(own if own and saved_ranks == current_job().size else first)
+            if saved_ranks != current_job().size:
                 saved["random"] = own and unflatten(own)["random"]
             self._state.check(saved)
             return saved

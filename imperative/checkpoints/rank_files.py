@@ -8,12 +8,12 @@ import hashlib
 import numpy as np
 import torch
 
+from ...comm.job import current_job
 from ...store.protocol import safetensors_codec as tensor_bytes
 from ...store.protocol.messages import frame
 from ...store.protocol.safetensors_codec import Tensors
 from ..distributed.agreement import gather_values
 from ..distributed.collectives import broadcast, remote_recv, remote_send
-from ..distributed.membership import get_rank, get_world_size
 
 
 def rank_file(rank: int) -> str:
@@ -22,19 +22,19 @@ def rank_file(rank: int) -> str:
 
 def collect(own: Tensors) -> list[Tensors]:
     """On rank 0, the content of every rank's file."""
-    if get_world_size() == 1:
+    if current_job().size == 1:
         return [own]
     digests = {name: _digest(array) for name, array in own.items()}
-    first = gather_values(digests if get_rank() == 0 else None)[0]
-    if get_rank() == 0:
-        return [own, *(_unpack(remote_recv(rank)) for rank in range(1, get_world_size()))]
+    first = gather_values(digests if current_job().rank == 0 else None)[0]
+    if current_job().rank == 0:
+        return [own, *(_unpack(remote_recv(rank)) for rank in range(1, current_job().size))]
     remote_send(_pack({name: own[name] for name in own if digests[name] != first.get(name)}), 0)
     return []
 
 
 def hand_out(files: list[Tensors], saved_ranks: int) -> tuple[Tensors, Tensors | None]:
     """From rank 0's `files`: its arrays, and this rank's if one of this number was saved."""
-    rank, size = get_rank(), get_world_size()
+    rank, size = current_job().rank, current_job().size
     if rank == 0:
         if size > 1:
             broadcast(_pack(files[0]))

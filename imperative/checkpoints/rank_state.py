@@ -9,13 +9,17 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
+from ...comm.job import is_launched
 from ...core.errors import InvalidArgumentError
 from ...core.torch_private.training import metadata_of, uncompiled, with_metadata
+from ..distributed.membership import job_of_all_ranks
+from ..distributed.sharded_tensors import is_sharded, shard_like, shard_state
 from ..distributed.shared_tables import settle_tables
 from ..nn.embedding import OneTableModule
 from ..nn.state_dicts import tables_left_out
 from ..nn.table_module import tables_in
 from ..optim.base import SparseOptimizer
+from ..optim.combined import members_of
 from ..table import Table
 
 MoreTables: TypeAlias = Mapping[str, Table] | Iterable[Table]
@@ -79,8 +83,10 @@ class RankState:
                 _check_optimizer(name, optimizer, saved["optimizers"][name])
 
     def write(self, state: State) -> None:
-        weights = with_metadata(state["model"], state["module_versions"])
         with tables_left_out():
+            own = self.model.state_dict()
+            given = {key: shard_like(each, own.get(key)) for key, each in state["model"].items()}
+            weights = with_metadata(given, state["module_versions"])
             self.model.load_state_dict(weights, strict=False)
         for name, each in self.optimizers.items():
             load = (
@@ -88,6 +94,8 @@ class RankState:
             )
             with torch.inference_mode(False):  # or training could not update what it keeps
                 load(state["optimizers"][name])
+                if isinstance(each, torch.optim.Optimizer):
+                    shard_state(each)
         if state["random"] is not None:
             _set_random_state(state["random"])
 
@@ -112,7 +120,7 @@ def _by_name(optimizers: Any) -> dict[str, Any]:
     is_one = hasattr(optimizers, "state_dict") or not isinstance(optimizers, Iterable)
     named: dict[str, Any] = {}
     counts: Counter[str] = Counter()
-    for each in [optimizers] if is_one else optimizers:
+    for each in members_of([optimizers] if is_one else optimizers):
         kind = type(each).__name__
         if not (hasattr(each, "state_dict") and hasattr(each, "load_state_dict")):
             raise InvalidArgumentError(
@@ -165,3 +173,10 @@ def tables_by_key(state: RankState, more: MoreTables) -> dict[str, Table]:
             )
     settle_tables(keys)
     return tables
+
+
+def join_if_collective(model: torch.nn.Module) -> None:
+    """Ranks of a process group may each save and load a model of their own, until they join."""
+    is_module = isinstance(model, torch.nn.Module)
+    if is_launched() or (is_module and any(map(is_sharded, model.parameters()))):
+        job_of_all_ranks()

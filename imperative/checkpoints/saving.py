@@ -8,16 +8,16 @@ from typing import Any
 
 import torch
 
+from ...comm.job import current_job
 from ...core.checks import check_folder, check_int
 from ...core.errors import InvalidArgumentError
 from ...store.checkpoints.saving import save_version
-from ...store.protocol.safetensors_codec import Tensors
 from ..distributed.agreement import on_every_rank, on_first_rank, require_same
-from ..distributed.membership import get_rank, get_world_size
+from ..distributed.sharded_tensors import gathered
 from ..table import Table
 from ..tracing.context import refuse_in_trace
 from .rank_files import collect, rank_file
-from .rank_state import MoreTables, RankState, tables_by_key
+from .rank_state import MoreTables, RankState, State, join_if_collective, tables_by_key
 from .trees import flatten
 
 
@@ -56,21 +56,24 @@ def save_checkpoint(
         {'epoch': 3}
     """
     refuse_in_trace("saving a checkpoint")
+    join_if_collective(model)
 
-    def read() -> tuple[Path, dict[str, Table], Tensors, dict[str, Any]]:
+    def read() -> tuple[Path, dict[str, Table], State, dict[str, Any]]:
         check_int("keep", keep, 1, 2**62)
         state = RankState(model, optimizers)
         notes = {
             "kind": "model",
-            "ranks": get_world_size(),
+            "ranks": current_job().size,
             "optimizers": list(state.optimizers),
-            "extra": _as_json(extra if get_rank() == 0 else None),
+            "extra": _as_json(extra if current_job().rank == 0 else None),
         }
         folder = check_folder("a checkpoint's path", path)
-        return folder, _savable(tables_by_key(state, tables)), flatten(state.read()), notes
+        return folder, _savable(tables_by_key(state, tables)), state.read(), notes
 
-    folder, found, own, notes = on_every_rank(read)
-    if get_world_size() > 1:
+    folder, found, state, notes = on_every_rank(read)
+    whole = gathered(state)
+    own = on_every_rank(lambda: flatten(whole))
+    if current_job().size > 1:
         require_same("the tables to save", list(found))
     files = [(rank_file(rank), arrays) for rank, arrays in enumerate(collect(own))]
 
@@ -93,7 +96,7 @@ def _as_json(extra: Any) -> str:
 
 def _savable(tables: dict[str, Table]) -> dict[str, Table]:
     for key, table in tables.items():
-        if not table._handle.backend.is_served and get_world_size() > 1:
+        if not table._handle.backend.is_served and current_job().size > 1:
             raise InvalidArgumentError(
                 f"each rank has a table {key!r} of its own, and a checkpoint holds one; share it "
                 "first, with broadcast_parameters(model)"

@@ -17,7 +17,7 @@ from ...core.dispatch import apply, is_recording
 from ...core.errors import InvalidArgumentError, TraceError
 from ...core.op_def import OpDef
 from ...ops import CollectiveComm, RemoteRecv, RemoteSend
-from .membership import Group, communicator
+from .membership import Group, communicator, job_of_all_ranks
 
 _Function = TypeVar("_Function", bound=Callable[..., Tensor])
 
@@ -247,12 +247,12 @@ def scatter(
 @_documented
 def remote_send(x: Tensor, dest_rank: int) -> Tensor:
     """Sends `x` to a rank, and waits for its `remote_recv`. Backward receives the gradient."""
-    return _send(RemoteSend(check_int("dest_rank", dest_rank, 0, current_job().size - 1)), x)
+    return _send(RemoteSend(check_int("dest_rank", dest_rank, 0, job_of_all_ranks().size - 1)), x)
 
 
 @_documented
 def remote_recv(src_rank: int, *, like: Tensor | None = None) -> Tensor:
     """The tensor that a rank passes to `remote_send`. Backward sends the gradient back."""
-    job = current_job()
+    job = job_of_all_ranks()
     src_rank = check_int("src_rank", src_rank, 0, job.size - 1)
     return _receive(RemoteRecv(src_rank), job.pair_with(src_rank), like)

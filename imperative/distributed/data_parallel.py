@@ -8,11 +8,11 @@ from ...core.dispatch import apply, is_recording
 from ...core.errors import InvalidArgumentError
 from ...core.tensor_spec import TensorSpec
 from ...ops.aten.guards import RequireZeros
+from ..gradients.overflow import has_unshared_overflow, note_overflow_anywhere
 from ..nn.table_module import tables_in
-from ..optim.overflow import has_unshared_overflow, note_overflow_anywhere
 from .agreement import require_same
 from .collectives import all_reduce_mean, broadcast
-from .membership import Group, get_rank, get_world_size
+from .membership import Group, get_rank, get_world_size, job_of_all_ranks
 from .shared_tables import share_tables
 
 # Small tensors are sent together, in buckets, so that the whole model is never copied.
@@ -62,6 +62,7 @@ def broadcast_parameters(module: torch.nn.Module, group: Group | None = None) ->
     """
     _check_module(module)
     if group is None:
+        job_of_all_ranks()
         share_tables({table: use.path for table, use in tables_in(module).items()})
     if get_world_size(group) == 1:
         return

@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from typing import NoReturn
 
+import torch.distributed as dist
+
 from ...comm import job as jobs
 from ...comm.collectives.communicator import Communicator
 from ...comm.collectives.setup import BACKENDS
@@ -43,7 +45,8 @@ class Group:
 def init(*, timeout: float = DEFAULT_TIMEOUT, backend: str = "auto") -> None:
     """Joins the job that `sparseloom run`, `launch` or torchrun started, or makes a job of one.
 
-    Also sets up torch's default process group and the ranks' store. A second call does nothing.
+    If torch's default process group exists, its ranks are the job, whoever made it. Otherwise this
+    makes that group. It also sets up the ranks' store. A second call does nothing.
 
     Args:
         timeout: The seconds that an operation waits for a rank which is alive.
@@ -64,8 +67,18 @@ def init(*, timeout: float = DEFAULT_TIMEOUT, backend: str = "auto") -> None:
     timeout, backend = check_seconds("timeout", timeout), check_choice("backend", backend, BACKENDS)
     if backend == "nccl" and not jobs.has_nccl():
         raise InvalidArgumentError("backend='nccl' needs a GPU and a CUDA build of torch")
+    if (job := jobs.joined_job()) is not None and jobs.is_outdated(job):
+        jobs.leave(None)
     if jobs.joined_job() is None:
         jobs.enter(timeout, backend, open_job_store)
+
+
+def job_of_all_ranks() -> jobs.Job:
+    """For a call that every rank makes, and that therefore can join torch's process group."""
+    job = jobs.joined_job()
+    if jobs.torch_ranks() > 1 if job is None else jobs.is_outdated(job):
+        init()
+    return jobs.current_job()
 
 
 def shutdown() -> None:
@@ -78,7 +91,7 @@ def shutdown() -> None:
 
 
 def communicator(group: Group | None) -> Communicator:
-    job = jobs.current_job()
+    job = jobs.joined_job() or job_of_all_ranks()
     if group is None:
         return job.groups[jobs.WORLD]
     if not isinstance(group, Group):
@@ -92,8 +105,12 @@ def communicator(group: Group | None) -> Communicator:
 
 
 def _rank_and_size() -> tuple[int, int]:
+    """Any one rank may ask, so this joins nothing."""
     job = jobs.joined_job()
-    return (0, 1) if job is None else (job.rank, job.size)
+    if dist.is_initialized() and (job is None or job.is_replaced()):
+        return dist.get_rank(), dist.get_world_size()
+    job = jobs.current_job()
+    return job.rank, job.size
 
 
 def get_rank(group: Group | None = None) -> int:
@@ -103,12 +120,12 @@ def get_rank(group: Group | None = None) -> int:
         group: The group to count within. By default the whole job.
 
     Raises:
-        InvalidArgumentError: This rank is not in `group`, or is one of several before `init`.
+        InvalidArgumentError: This rank is not in `group`, or is one of several and has no job yet.
     """
     if capture := current_capture():
         capture.uses_rank = True
         capture.watch_value(_rank_and_size)
-    return communicator(group).rank
+    return _rank_and_size()[0] if group is None else communicator(group).rank
 
 
 def get_world_size(group: Group | None = None) -> int:
@@ -118,10 +135,13 @@ def get_world_size(group: Group | None = None) -> int:
         group: The group to count, which need not include this rank. By default the whole job.
 
     Raises:
-        InvalidArgumentError: This rank is one of several, and has not called `init`.
+        InvalidArgumentError: This rank is one of several, and has neither called `init` nor
+            made a process group.
     """
     if capture := current_capture():
         capture.watch_value(_rank_and_size)
+    if group is None:
+        return _rank_and_size()[1]
     return len(group.ranks) if isinstance(group, Group) else communicator(group).size
 
 
@@ -134,7 +154,7 @@ def new_group(ranks: Iterable[int]) -> Group:
     Raises:
         InvalidArgumentError: `ranks` is empty, repeats a rank or names one that does not exist.
     """
-    job = jobs.current_job()
+    job = job_of_all_ranks()
     listed = list(ranks) if isinstance(ranks, Iterable) else []
     members = tuple(check_int("each rank", rank, 0, job.size - 1) for rank in listed)
     if not members or len(set(members)) < len(members):

@@ -54,7 +54,7 @@ def share_tables(paths: Mapping[Table, str]) -> None:
     copies: list[RemoteTable] = []
 
     def upload() -> list[str]:
-        copies.extend(_copy_to(catalog, path, table) for table, path in private.items())
+        copies.extend(copy_to(catalog, path, table) for table, path in private.items())
         return [copy.uid for copy in copies]
 
     uids = on_first_rank(upload)
@@ -73,7 +73,7 @@ def _describe(path: str, table: Table) -> str:
     return f"{options} at {path}" if table._handle.is_private else f"table {table.name!r} at {path}"
 
 
-def _copy_to(catalog: RemoteCatalog, path: str, table: Table) -> RemoteTable:
+def copy_to(catalog: RemoteCatalog, path: str, table: Table) -> RemoteTable:
     source = table._handle.settled()
     name = "".join(letter for letter in path.lstrip("@") if letter.isprintable())[-200:]
     copy = catalog.create_held(name or "table", source.read_options(), source.optimizer)

@@ -23,7 +23,7 @@ class EmbeddingCollection(TableModule):
     Args:
         features: A list of names, each with a table of its own. To share tables, a dict from each
             feature to a `Table` or to a label: features with equal labels get one new table.
-        dim, mode, padding_id, **table_options: As for `EmbeddingBag`.
+        dim, mode, padding_id, device, **table_options: As for `EmbeddingBag`.
 
     Raises:
         InvalidArgumentError: A feature is listed twice, or an option is wrong.
@@ -41,9 +41,10 @@ class EmbeddingCollection(TableModule):
         *,
         mode: str = "sum",
         padding_id: int | None = None,
+        device: Any = None,
         **table_options: Any,
     ) -> None:
-        super().__init__(dim, mode, padding_id)
+        super().__init__(dim, mode, padding_id, device)
         sources = _sources(features)
         seed = table_options.pop("seed", None)
         tables: dict[str | Table, Table] = {}
@@ -61,6 +62,9 @@ class EmbeddingCollection(TableModule):
                 "give them to create_table()"
             )
         self._tables = {feature: tables[source] for feature, source in sources.items()}
+        made = {table for source, table in tables.items() if isinstance(source, str)}
+        by_prefix = self._tables_by_prefix()
+        self._made = {prefix: seed is None for prefix in by_prefix if by_prefix[prefix] in made}
 
     @property
     def features(self) -> list[str]:
@@ -91,7 +95,7 @@ class EmbeddingCollection(TableModule):
         Raises:
             InvalidArgumentError: A feature is missing, or the batch sizes differ.
         """
-        return self._pool(self._tables.values(), *bags_of(batch, self.features))
+        return self._pool(*bags_of(batch, self.features))
 
     def extra_repr(self) -> str:
         names = self.features
@@ -118,6 +122,12 @@ class EmbeddingCollection(TableModule):
                 stacklevel=1,
             )
         super()._load_from_state_dict(state_dict, prefix, metadata, *rest)
+
+    def _feature_tables(self) -> Iterable[Table]:
+        return self._tables.values()
+
+    def _replace_tables(self, replacements: Mapping[Table, Table]) -> None:
+        self._tables = {name: replacements.get(each, each) for name, each in self._tables.items()}
 
     def _tables_by_prefix(self) -> Mapping[str, Table]:
         # Sorted, so that what a model and its optimizer saved fits any order of the features.

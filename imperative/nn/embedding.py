@@ -1,6 +1,6 @@
 """`Embedding` and `EmbeddingBag`: modules over one table."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 import torch
@@ -19,9 +19,11 @@ class OneTableModule(TableModule):
         mode: str,
         table: Table | str | None,
         padding_id: int | None,
+        device: Any,
         table_options: dict[str, Any],
     ) -> None:
-        super().__init__(dim, mode, padding_id)
+        super().__init__(dim, mode, padding_id, device)
+        self._made = {"": table_options.get("seed") is None} if table is None else {}
         if table is None:
             self.table = private_table(type(self).__name__, dim, **table_options)
         elif table_options:
@@ -59,6 +61,12 @@ class OneTableModule(TableModule):
     def _tables_by_prefix(self) -> Mapping[str, Table]:
         return {"": self.table}
 
+    def _feature_tables(self) -> Iterable[Table]:
+        return [self.table]
+
+    def _replace_tables(self, replacements: Mapping[Table, Table]) -> None:
+        self.table = replacements.get(self.table, self.table)
+
 
 class Embedding(OneTableModule):
     """Maps ids to rows, with no vocabulary to size. A sparse optimizer trains it.
@@ -67,6 +75,7 @@ class Embedding(OneTableModule):
         dim: The number of values in a row.
         table: A `Table`, or a name in the current store. By default it owns a new one.
         padding_id: An id that reads zeros and is never updated.
+        device: Where the output goes, as after `to(device)`. The rows stay in host memory.
         **table_options: For a new table, those of `Store.create_table`.
 
     Raises:
@@ -84,9 +93,10 @@ class Embedding(OneTableModule):
         *,
         table: Table | str | None = None,
         padding_id: int | None = None,
+        device: Any = None,
         **table_options: Any,
     ) -> None:
-        super().__init__(dim, "sum", table, padding_id, table_options)
+        super().__init__(dim, "sum", table, padding_id, device, table_options)
 
     def forward(self, ids: Data) -> torch.Tensor:
         """Look ids up.
@@ -98,7 +108,7 @@ class Embedding(OneTableModule):
             `[*ids.shape, dim]`.
         """
         ids = as_ids(ids)
-        return self._pool([self.table], ids.reshape(-1, 1)).view(*ids.shape, self.dim)
+        return self._pool(ids.reshape(-1, 1)).view(*ids.shape, self.dim)
 
     def extra_repr(self) -> str:
         return self._describe()
@@ -108,7 +118,7 @@ class EmbeddingBag(OneTableModule):
     """Pools bags of ids, as `torch.nn.EmbeddingBag` does. An empty bag gives zeros.
 
     Args:
-        dim, table, **table_options: As for `Embedding`.
+        dim, table, device, **table_options: As for `Embedding`.
         mode: sum, mean, max or sqrtn (the sum over the root of the count).
         padding_id: An id that does not count.
         include_last_offset: `offsets` also has the end of the last bag.
@@ -130,9 +140,10 @@ class EmbeddingBag(OneTableModule):
         table: Table | str | None = None,
         padding_id: int | None = None,
         include_last_offset: bool = False,
+        device: Any = None,
         **table_options: Any,
     ) -> None:
-        super().__init__(dim, mode, table, padding_id, table_options)
+        super().__init__(dim, mode, table, padding_id, device, table_options)
         self.include_last_offset = include_last_offset
 
     def forward(
@@ -166,7 +177,7 @@ class EmbeddingBag(OneTableModule):
             weights = as_weights(per_sample_weights, "per_sample_weights")
             expect("per_sample_weights", weights, torch.float32, ids.shape)
             bags.append(weights.flatten())
-        return self._pool([self.table], *bags).squeeze(1)
+        return self._pool(*bags).squeeze(1)
 
     def extra_repr(self) -> str:
         return self._describe(f"mode={self.mode!r}")

@@ -69,7 +69,10 @@ def _with_offsets(feature: str, bags: BagTensors) -> BagTensors:
     offsets = bags[1]
     expect(f"the ids of {feature!r}", ids, torch.int64, ("n",))
     expect(f"the offsets of {feature!r}", offsets, torch.int64, ("batch + 1",))
-    apply(RequireOffsets(feature), offsets, ids)
+    if torch.compiler.is_dynamo_compiling():
+        torch.ops.sparseloom.require_offsets(offsets, ids, feature)
+    else:
+        apply(RequireOffsets(feature), offsets, ids)
     for weights in bags[2:]:
         expect(f"the weights of {feature!r}", weights, torch.float32, ids.shape)
     return bags

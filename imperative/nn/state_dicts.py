@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,11 +15,11 @@ from ...ops.support.tensors import expect, to_array
 from ...ops.table.contents import TableReplace
 from ...store.contents import check_rows
 from ..conversion import as_floats, as_ids
-from ..distributed.shared_tables import change_together
+from ..distributed.shared_tables import change_together, settle_tables
 from ..optim.state_matching import note_row_load
 from ..table import Table
 
-_KEYS = ("ids", "rows", "seed")
+KEYS = ("ids", "rows", "seed")
 
 # Where each table was last saved. Met again in the same state dict, it gives the same tensors, as
 # tied weights do, and `torch.save` writes them once.
@@ -44,25 +44,29 @@ def _tensors_of(table: Table, destination: dict[str, Any], prefix: str) -> list[
         earlier, saved_rows = _saved[table]
         same = earlier + "rows" in destination and destination[earlier + "rows"] is saved_rows()
         if same and earlier != prefix:
-            return [destination[earlier + key] for key in _KEYS]
+            return [destination[earlier + key] for key in KEYS]
     ids, rows = table.items()
     _saved[table] = prefix, weakref.ref(rows)
     return [ids, rows, torch.tensor(table.seed, device="cpu")]
 
 
-def save_tables(tables: Mapping[str, Table], destination: dict[str, Any], prefix: str) -> None:
+def save_tables(
+    tables: Mapping[str, Table], destination: dict[str, Any], prefix: str
+) -> list[torch.Tensor]:
+    """Returns the tensors of rows."""
     if _left_out.get():
-        return
+        return []
     for own, table in tables.items():
         tensors = _tensors_of(table, destination, prefix + own)
-        destination.update(zip([prefix + own + key for key in _KEYS], tensors, strict=True))
+        destination.update(zip([prefix + own + key for key in KEYS], tensors, strict=True))
+    return [destination[prefix + own + "rows"] for own in tables]
 
 
 def _take(
     table: Table, source: dict[str, Any], prefix: str
 ) -> tuple[TableReplace, torch.Tensor, torch.Tensor]:
     if prefix + "rows" in source:
-        ids, rows, seed = (source.pop(prefix + key) for key in _KEYS)
+        ids, rows, seed = (source.pop(prefix + key) for key in KEYS)
         ids, seed, key = as_ids(ids, prefix + "ids"), as_ids(seed, prefix + "seed"), prefix + "rows"
         expect(prefix + "ids", ids, torch.int64, ("n",))
         expect(prefix + "seed", seed, torch.int64, ())
@@ -80,25 +84,70 @@ def _replace(op: TableReplace, ids: torch.Tensor, rows: torch.Tensor) -> None:
     apply(op, ids, rows)
 
 
-def load_tables(tables: Mapping[str, Table], source: dict[str, Any], prefix: str) -> list[str]:
-    """Check every table's keys, take them out of `source` and load them. Returns those missing."""
+class _Visit(NamedTuple):
+    """What one `load_state_dict` has found for a table, in the modules that it has been through."""
+
+    missing: list[str]  # torch's own list, by which the load is known
+    was_empty: bool
+    lacking: list[str]  # prefixes
+    loaded: list[str]
+
+
+_visits: "weakref.WeakKeyDictionary[Table, _Visit]" = weakref.WeakKeyDictionary()
+
+
+def _visit(table: Table, missing: list[str]) -> _Visit:
+    if table not in _visits or _visits[table].missing is not missing:
+        _visits[table] = _Visit(missing, len(table) == 0, [], [])
+    return _visits[table]
+
+
+def _report_missing(visit: _Visit) -> None:
+    """safetensors saves tied tensors once, and on loading expects exactly those keys to be missing
+    that share memory in the model's state dict. An empty table's `ids` and `rows` have none."""
+    for prefix in visit.lacking:
+        for key in KEYS:
+            is_missing = key == "seed" or not (visit.was_empty and visit.loaded)
+            if is_missing and prefix + key not in visit.missing:
+                visit.missing.append(prefix + key)
+            elif not is_missing and prefix + key in visit.missing:
+                visit.missing.remove(prefix + key)
+
+
+def load_tables(
+    tables: Mapping[str, Table], source: dict[str, Any], prefix: str, missing: list[str]
+) -> None:
+    """Check every table's keys, take them out of `source` and load them, or add to `missing`."""
     if _left_out.get():
-        return []
-    missing: list[str] = []
-    loads = {}
+        return
+    settle_tables(tables.values())
+    loads, visits = {}, {table: _visit(table, missing) for table in tables.values()}
     for own, table in tables.items():
-        absent = [prefix + own + key for key in _KEYS if prefix + own + key not in source]
-        if not absent or (len(absent) == len(_KEYS) and prefix + own + "weight" in source):
-            loads[table] = _take(table, source, prefix + own)
-        elif len(absent) == len(_KEYS):
-            missing += absent
+        start = prefix + own
+        absent = [key for key in KEYS if start + key not in source]
+        if absent == ["seed"] and not len(source[start + "ids"]):  # saved empty, and tied
+            del source[start + "ids"], source[start + "rows"]
+            absent = list(KEYS)
+        if not absent or (len(absent) == len(KEYS) and start + "weight" in source):
+            loads[table] = _take(table, source, start)
+            visits[table].loaded.append(start)
+        elif len(absent) == len(KEYS):
+            visits[table].lacking.append(start)
         else:
             raise InvalidArgumentError(
-                f"the state dict has only a part of table {table.name!r}: it lacks {absent}"
+                f"the state dict has only a part of table {table.name!r}: it lacks "
+                f"{[start + key for key in absent]}"
             )
     for table, load in loads.items():
         change_together([table], functools.partial(_replace, *load))
-    for table in tables.values():
+    for table, visit in visits.items():
+        _report_missing(visit)
         op, ids, _ = loads.get(table, (None, None, None))
-        note_row_load(table, ids, None if op is None else op.seed)
-    return missing
+        if op is not None or not visit.loaded:
+            note_row_load(table, ids, None if op is None else op.seed)
+
+
+def empty_table(table: Table, seed: int) -> None:
+    ids = torch.empty(0, dtype=torch.int64, device="cpu")
+    rows = torch.empty(0, table.dim, dtype=torch.float32, device="cpu")
+    _replace(TableReplace(table._reference, seed), ids, rows)

@@ -1,7 +1,7 @@
 """The base of modules that look up tables."""
 
-import inspect
-from collections.abc import Iterable, Iterator, Mapping
+import functools
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -11,14 +11,16 @@ from ...core.dispatch import apply, is_recording
 from ...core.errors import InvalidArgumentError, PeerLostError, TraceError
 from ...core.limits import MAX_DIM
 from ...core.op_def import OpDef
+from ...core.torch_private.training import ModuleWithOwnKeys
 from ...ops import PooledLookup
-from ...ops.optim.sparse_step import DiscardGradients
 from ...store.kernels.bags import MODES
+from ..distributed.shared_tables import change_together
+from ..gradients.anchors import adopt, tables_of
+from ..gradients.links import references
 from ..store import current_store
-from ..table import Table
-from .state_dicts import load_tables, save_tables
-
-_ZERO_GRAD = torch.nn.Module.zero_grad.__code__
+from ..table import Table, draw_seed
+from .copies import CopyWatch
+from .state_dicts import KEYS, empty_table, load_tables, save_tables
 
 
 class _KeptOps(dict[type[OpDef], tuple[Any, OpDef]]):
@@ -27,23 +29,81 @@ class _KeptOps(dict[type[OpDef], tuple[Any, OpDef]]):
         return tuple, ()
 
 
-class TableModule(torch.nn.Module):
-    """Its one parameter, `anchor`, is empty. Autograd reaches the tables through it, so freezing
-    it freezes them, and its dtype is the output's."""
+class TableModule(ModuleWithOwnKeys):
+    """Its one parameter, `anchor`, is empty and stands for the tables. Autograd reaches them
+    through it, freezing it freezes them, its `.grad` is theirs, and its dtype is the output's."""
 
-    def __init__(self, dim: int, mode: str, padding_id: int | None) -> None:
+    _own_keys = (*KEYS, "tables")
+    # The distinct tables, as the anchor has them.
+    _anchored: tuple[Table, ...] = ()
+    # Those that it has made, by prefix, each with whether its seed was drawn. None in old pickles.
+    _made: dict[str, bool] | None = None
+    _watch: CopyWatch | None = None
+    _is_averaged = False
+
+    def __init__(self, dim: int, mode: str, padding_id: int | None, device: Any = None) -> None:
         super().__init__()
         self.dim = check_int("dim", dim, 1, MAX_DIM)
         self.mode = check_choice("mode", mode, MODES)
         self.padding_id = None if padding_id is None else check_word("padding_id", padding_id)
-        self.anchor = torch.nn.Parameter(torch.empty(0))
+        self.anchor = torch.nn.Parameter(torch.empty(0, device=device))
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name in (*KEYS, "weight") and isinstance(value, torch.Tensor) and self._is_built_in():
+            raise InvalidArgumentError(
+                f"a table's rows are no tensor, so {name!r} cannot be assigned, tied or swapped in "
+                "by functional_call. Use load_state_dict, table.put or the argument table="
+            )
         self.__dict__.pop("_kept_ops", None)  # they would keep a replaced table alive
         super().__setattr__(name, value)
+        if name in ("table", "_tables") or (name == "anchor" and self._anchored):
+            self._link_anchor()
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._watch is not None:
+            self._watch.check()
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        return {name: each for name, each in state.items() if name not in ("_anchored", "_watch")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        vars(self)["_watch"] = CopyWatch.of(self, self._tables_by_prefix().values())
+        self._link_anchor()
+
+    def _is_built_in(self) -> bool:
+        """A subclass may have attributes of any name."""
+        return type(self).__module__ == __name__.partition(".")[0]
+
+    def _link_anchor(self) -> None:
+        tables = vars(self)["_anchored"] = (*self._tables_by_prefix().values(),)
+        adopt(self.anchor, tables, is_copy=self._watch is not None)
+        if self._watch is not None:
+            self._watch.restart()
+
+    _after_conversion = _link_anchor
+
+    def reset_parameters(self) -> None:
+        """Empty the tables that this module has made, and draw new seeds unless it was given one.
+
+        In a job, every rank calls this once the tables are shared.
+        """
+        tables = self._tables_by_prefix()
+        made = self._made
+        if made is None:
+            made = {prefix: True for prefix, each in tables.items() if each._handle.is_private}
+        for prefix, table in tables.items():
+            if prefix in made:
+                seed = draw_seed() if made[prefix] else table.seed
+                change_together([table], functools.partial(empty_table, table, seed))
 
     def _tables_by_prefix(self) -> Mapping[str, Table]:
         """Each distinct table, under the prefix of its keys in this module's state dict."""
+        raise NotImplementedError
+
+    def _replace_tables(self, replacements: Mapping[Table, Table]) -> None:
+        raise NotImplementedError
+
+    def _feature_tables(self) -> Iterable[Table]:
         raise NotImplementedError
 
     def _existing(self, table: Table | str) -> Table:
@@ -54,8 +114,10 @@ class TableModule(torch.nn.Module):
             )
         return table
 
-    def _pool(self, tables: Iterable[Table], *bags: torch.Tensor) -> torch.Tensor:
-        anchor = self.anchor
+    def _pool(self, *bags: torch.Tensor) -> torch.Tensor:
+        if self._watch is not None and (self._is_averaged or not _is_traced()):
+            self._watch.check()
+        anchor, tables = self.anchor, self._feature_tables()
         frozen = not anchor.requires_grad
         weights_grad = len(bags) == 3 and bags[2].requires_grad and torch.is_grad_enabled()
         distinct_rows = weights_grad
@@ -67,6 +129,14 @@ class TableModule(torch.nn.Module):
             pooled = torch.ops.sparseloom.pooled_lookup(anchor, list(bags), keys, *settings)[0]
         elif torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
             raise TraceError("torch.jit.trace would freeze this lookup's result; use sl.trace")
+        elif (linked := tables_of(anchor)) and linked != self._anchored:
+            raise InvalidArgumentError(
+                "this module has been given another module's anchor, as by functional_call, but "
+                "tables do not come with the parameters; call that other module"
+            )
+        elif anchor.is_meta:
+            shape: Any = PooledLookup(references([*tables]), *settings).pooled_shape(bags)
+            pooled = anchor.sum().float().expand(shape).contiguous()
         else:
             pooled = apply(self._op(PooledLookup, (*tables,), *settings), anchor, *bags)[0]
         result: torch.Tensor = pooled if anchor.dtype == torch.float32 else pooled.to(anchor.dtype)
@@ -92,34 +162,31 @@ class TableModule(torch.nn.Module):
         frozen = [] if self.anchor.requires_grad else ["frozen"]
         return ", ".join([f"dim={self.dim}", *details, *padding, rows, *frozen])
 
-    def named_modules(self, *arguments: Any, **options: Any) -> Iterator[Any]:
-        # `model.zero_grad()` must clear the tables, and a dense optimizer's `zero_grad()` must not,
-        # though both only set the anchor's `.grad`. torch has no hook that tells them apart; this
-        # walk over the modules is the one call of ours that the first makes.
-        if not torch.compiler.is_compiling() and _called_by_zero_grad():
-            apply(self._op(DiscardGradients, (*self._tables_by_prefix().values(),)))
-        yield from super().named_modules(*arguments, **options)
-
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        if self._watch is not None:
+            self._watch.check()
         super()._save_to_state_dict(destination, prefix, keep_vars)
         del destination[prefix + "anchor"]
-        save_tables(self._tables_by_prefix(), destination, prefix)
+        saved_rows = save_tables(self._tables_by_prefix(), destination, prefix)
+        if self._watch is not None:
+            self._watch.hand_out(saved_rows)
 
     def _load_from_state_dict(
         self, state_dict: Any, prefix: str, metadata: Any, strict: bool, missing: Any, *rest: Any
     ) -> None:
         # torch hands over a copy, from which the tables' keys may be taken.
-        missing.extend(load_tables(self._tables_by_prefix(), state_dict, prefix))
-        state_dict[prefix + "anchor"] = self.anchor
+        load_tables(self._tables_by_prefix(), state_dict, prefix, missing)
+        anchor = self.anchor
+        # With `assign=True`, a module on the meta device becomes real.
+        if anchor.is_meta and metadata.get("assign_to_params_buffers"):
+            anchor = torch.nn.Parameter(torch.empty_like(anchor, device="cpu"))
+        state_dict[prefix + "anchor"] = anchor
         super()._load_from_state_dict(state_dict, prefix, metadata, strict, missing, *rest)
+        self._link_anchor()
 
 
-def _called_by_zero_grad() -> bool:
-    frame = inspect.currentframe()
-    frame = frame and frame.f_back
-    while frame is not None and frame.f_code.co_flags & inspect.CO_GENERATOR:
-        frame = frame.f_back
-    return frame is not None and frame.f_code is _ZERO_GRAD
+def _is_traced() -> bool:
+    return torch.compiler.is_compiling() or is_recording()
 
 
 def _count_rows(tables: Iterable[Table]) -> str:

@@ -1,31 +1,38 @@
 """The base of the sparse optimizers: tables behind `torch.optim.Optimizer`'s interface."""
 
+import copy
 import itertools
 import operator
 import secrets
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
 import numpy as np
 import torch
+from torch.distributed.algorithms.join import Joinable, JoinHook
 
-from ...comm.job import current_job
+from ...comm.job import current_job, torch_ranks
 from ...core.checks import check_float
 from ...core.dispatch import apply
-from ...core.errors import InvalidArgumentError
+from ...core.errors import CommitError, InvalidArgumentError, PeerLostError
 from ...core.op_def import ObjectReference
 from ...core.torch_private.training import LeanOptimizer
 from ...ops.optim.sparse_step import ApplyGradients, AwaitGradients, DiscardGradients, job_stepper
 from ...ops.table.contents import TableLoadState, TableState, check_state
 from ...store.commit.stepper import Stepper
+from ...store.gradients import frozen
 from ...store.kernels.optimizers import OPTIMIZERS
 from ...store.options import OptimizerSettings, settings_of
 from ..distributed.agreement import gather_values, require_same
+from ..distributed.membership import job_of_all_ranks
 from ..distributed.shared_tables import change_together, share_tables
+from ..gradients import together
+from ..gradients.anchors import StandIn
+from ..gradients.overflow import OverflowCheck
 from ..nn.table_module import Use, tables_in
 from ..table import Table
 from ..tracing.context import current_capture
-from .overflow import OverflowCheck
 from .state_matching import (
     NAMES,
     NO_PATH,
@@ -50,7 +57,38 @@ class _AddedTable(NamedTuple):
     settings: OptimizerSettings
 
 
-class SparseOptimizer(LeanOptimizer):
+class JoinableOptimizer(Joinable):
+    """For torch's `Join`: a rank that has run out of data goes on with the others' steps."""
+
+    def _sparse_members(self) -> list["SparseOptimizer"]:
+        raise NotImplementedError
+
+    def join_hook(self, **kwargs: Any) -> JoinHook:
+        """Return the hook that `Join` asks for.
+
+        Args:
+            **kwargs: Those of `Join`. With `divide_by_initial_world_size=False`, gradients are
+                averaged over the ranks that still have data.
+
+        Returns:
+            The hook.
+        """
+        by_all = kwargs.get("divide_by_initial_world_size", True)
+        return together.AnsweringHook(self, self._sparse_members(), by_all)
+
+    @property
+    def join_device(self) -> torch.device:
+        """Where `Join` keeps its counter, if this optimizer is the first in its list."""
+        is_on_host = "gloo" in torch.distributed.get_backend()
+        return torch.device("cpu" if is_on_host else "cuda")
+
+    @property
+    def join_process_group(self) -> Any:
+        """torch's default process group."""
+        return torch.distributed.group.WORLD
+
+
+class SparseOptimizer(LeanOptimizer, JoinableOptimizer):
     """Trains the tables found in a module, a list of modules, or groups as in torch.
 
     Backward only records gradients; `step()` applies them and uses them up.
@@ -58,6 +96,8 @@ class SparseOptimizer(LeanOptimizer):
 
     _kind: ClassVar[str]
     _last_rates: tuple[list[float], Any] = [], None  # and their tensor
+    # Made outside a job, so that a process group made later would have a copy on each rank.
+    _may_be_private = True
 
     def __init__(
         self,
@@ -69,6 +109,8 @@ class SparseOptimizer(LeanOptimizer):
         average: bool,
         synchronous: bool,
     ) -> None:
+        Joinable.__init__(self)
+        self._averages = bool(average)
         self._tables: list[list[Table]] = []
         self._names: dict[Table, str] = {}
         self._overflow = OverflowCheck()
@@ -81,6 +123,7 @@ class SparseOptimizer(LeanOptimizer):
         )
         # Only now that every group has been accepted may a table change.
         waiting, self._unconfigured = self._unconfigured, None
+        self._may_be_private = job_of_all_ranks().size == 1
         self._use_stepper(_new_stepper(bool(average), bool(synchronous)))
         if current_job().size > 1 and not synchronous:
             self._overflow.listen_to_averaging()
@@ -168,6 +211,8 @@ class SparseOptimizer(LeanOptimizer):
             raise
 
     def _step(self, skip: bool) -> None:
+        if not torch.compiler.is_compiling():
+            self._prepare_step()
         if capture := current_capture():
             capture.begin_step(self)
             capture.watch_value(lambda: [group["maximize"] for group in self.param_groups])
@@ -186,6 +231,50 @@ class SparseOptimizer(LeanOptimizer):
                 factors += [factor] * len(tables)
             inputs.append(torch.tensor(factors, dtype=torch.float32, device="cpu"))
         apply(self._steps[skip], *inputs)
+
+    def _prepare_step(self) -> None:
+        if self._may_be_private and torch_ranks() > 1:
+            self._refuse_private_tables()
+        if self._stepper.session is not None:
+            together.announce(self._all_tables(), "step", self._session, self._rates())
+        if frozen and frozen.issuperset(table._handle.gradient for table in self._all_tables()):
+            warnings.warn(
+                "this sparse optimizer's parameters are frozen, so its tables record no gradient. "
+                "Lightning's toggle_optimizer does that to all other optimizers; join the dense "
+                "and the sparse one with sl.CombinedOptimizer",
+                RuntimeWarning,
+                stacklevel=4,
+            )
+
+    def _refuse_private_tables(self) -> None:
+        if names := [table.name for table in self._all_tables() if not table._handle.is_served]:
+            raise InvalidArgumentError(
+                f"each of the {torch_ranks()} ranks would train its own copy of the tables "
+                f"{names!r:.200}, since this optimizer was made before torch's process group, or "
+                "was pickled. Make it on every rank, after init_process_group"
+            )
+        self._may_be_private = False
+
+    @property
+    def _session(self) -> str | None:
+        return self._stepper.session
+
+    def _sparse_members(self) -> list["SparseOptimizer"]:
+        return [self]
+
+    def _step_without_data(self, rates: list[float]) -> None:
+        apply(self._discard)
+        apply(self._steps[False], torch.tensor(rates, dtype=torch.float64, device="cpu"))
+        try:
+            self.wait()
+        except CommitError as error:  # the ranks with data hear of it too, and may go on
+            if isinstance(error, PeerLostError):
+                raise
+
+    def _average_over(self, ranks: int) -> None:
+        self._stepper.divisor = float(ranks if self._averages else 1)
+        for table in self._all_tables():
+            self._stepper.take_on(table._handle)
 
     def wait(self) -> None:
         """Return when the last step is visible everywhere.
@@ -282,6 +371,14 @@ class SparseOptimizer(LeanOptimizer):
         clone = type(self).__new__(type(self))
         clone.__setstate__(self.__getstate__())
         clone._use_stepper(self._stepper)
+        clone._averages, clone._may_be_private = self._averages, self._may_be_private
+        return clone
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """It has private tables, also in a job, since that is what a copy is made for."""
+        clone = memo[id(self)] = type(self).__new__(type(self))
+        clone.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        clone._may_be_private = False
         return clone
 
     def __getstate__(self) -> dict[str, Any]:
@@ -301,7 +398,8 @@ class SparseOptimizer(LeanOptimizer):
         self._stepper.stepped = {table._handle for table in vars(self).pop("_stepped")}
         names = state.get("_names", itertools.repeat(""))
         self._names = dict(zip(self._all_tables(), names, strict=False))
-        self._overflow = OverflowCheck()
+        self._overflow, self._averages = OverflowCheck(), True
+        Joinable.__init__(self)
         for group, tables in zip(self.param_groups, self._tables, strict=True):
             group["params"] = list(map(self._stand_in, tables))
 
@@ -309,17 +407,14 @@ class SparseOptimizer(LeanOptimizer):
         return itertools.chain.from_iterable(self._tables)
 
     def _stand_in(self, table: Table) -> torch.Tensor:
-        """A table's entry in `param_groups`. Its `.grad` is the factor of the recorded gradient, so
-        `GradScaler` unscales that gradient and finds overflow in it, as for a parameter."""
         table._handle.unclaimed_passes = None
-        stand_in = torch.zeros(1, dtype=torch.float32, device="cpu")
-        stand_in.grad = self._overflow.stand_in_grad(table._handle.gradient)
-        return stand_in
+        return StandIn.of(self._overflow.link_to(table))
 
     def _take_on(self, added: list[_AddedTable]) -> None:
         share_tables({table: use.path for table, use, _ in added})
         for table, _, _ in added:
-            table._handle.divisor = self._stepper.divisor
+            self._stepper.take_on(table._handle)
+            together.withdraw(table)
         # A frozen table keeps another optimizer's state until it is really trained.
         trained = [each for each in added if each.use.is_trained or self._reset_state]
         self._configure([(table, settings) for table, _, settings in trained])

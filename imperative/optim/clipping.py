@@ -9,8 +9,7 @@ from ...core.checks import check_float
 from ...core.dispatch import apply
 from ...core.errors import InvalidArgumentError
 from ...ops.optim.clipping import GradientNorms, ScaleGradients, SharedGradientNorm
-from ..distributed.collectives import all_reduce_max
-from ..distributed.membership import get_world_size
+from ..gradients import together
 from ..nn.table_module import tables_in
 
 
@@ -21,13 +20,13 @@ def clip_grad_norm_(
     norm_type: float = 2.0,
     error_if_nonfinite: bool = False,
 ) -> torch.Tensor:
-    """Scale all gradients by one factor, the tables' too, which torch's own function misses.
+    """Scale all gradients by one factor, the tables' too.
 
     In a job all ranks call it, and get one factor: tables count with their gradients averaged over
     the ranks, and the dense weights with the largest rank's norm.
 
     Args:
-        model: The model itself, since tables are not among its parameters.
+        model: The model itself, not its parameters.
         max_norm: The largest joint norm that stays.
         norm_type: The norm's order, which may be `inf`.
         error_if_nonfinite: Raise if the norm is NaN or infinite.
@@ -38,7 +37,8 @@ def clip_grad_norm_(
     Raises:
         InvalidArgumentError: An argument is out of range, or `error_if_nonfinite` applies.
     """
-    tables = tuple(table._reference for table in tables_in(model))
+    found = tables_in(model)
+    tables = tuple(table._reference for table in found)
     max_norm = max_norm if max_norm == math.inf else check_float("max_norm", max_norm)
     norm_type = math.inf if norm_type in (math.inf, "inf") else check_float("norm_type", norm_type)
     if norm_type == 0:
@@ -46,11 +46,14 @@ def clip_grad_norm_(
     weights = [each for each in model.parameters() if each.grad is not None and each.numel()]
     grads = [each.grad for each in weights if each.grad is not None]
     dense = torch.nn.utils.get_total_norm(grads, norm_type).float()
-    if joined_job() is None or get_world_size() == 1:
+    if hasattr(dense, "full_tensor"):  # under FSDP
+        dense = dense.full_tensor()
+    if (job := joined_job()) is None or job.size == 1:
         (norms,) = apply(GradientNorms(tables, norm_type))
     else:
-        dense = all_reduce_max(dense.cpu())
-        norms = apply(SharedGradientNorm(tables, norm_type))[0] if tables else dense.new_zeros(1)
+        dense = together.largest(found, dense)
+        shared = SharedGradientNorm(tables, norm_type)
+        norms = together.apply_on_all(shared)[0] if tables else dense.new_zeros(1)
     total: torch.Tensor = torch.linalg.vector_norm(
         torch.cat([dense.reshape(1), norms.to(dense.device)]), norm_type
     )

@@ -15,6 +15,7 @@ from ...core.torch_private.tracer import custom_function_of
 from ...ops.support.effects import RANDOM
 from ..engine.autograd import SparseloomOp
 from ..optim.base import SparseOptimizer
+from ..optim.combined import members_of
 from .captured import Captured
 from .context import capturing
 from .param_groups import parameters_of
@@ -66,6 +67,7 @@ class Capture(CaptureSession):
             raise
 
     def _observe(self, fakes: list[Any], state: Sequence[object]) -> Any:
+        state = members_of(state)
         optimizers = list({each: None for each in state if isinstance(each, Optimizer)})
         for thing in state:
             if isinstance(thing, (torch.nn.Module, Optimizer)):

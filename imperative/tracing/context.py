@@ -22,6 +22,8 @@ class Tracing(Protocol):
 
     def read_on_each_call(self, read: Callable[[], Sequence[float]]) -> torch.Tensor: ...
     def watch_value(self, read: Callable[[], Any]) -> None: ...
+    def run_eagerly(self, reason: str) -> None: ...
+    def note_setting(self, optimizer: torch.optim.Optimizer, name: str) -> None: ...
     def begin_step(self, optimizer: torch.optim.Optimizer) -> None: ...
 
 
@@ -44,3 +46,9 @@ def capturing(capture: Tracing) -> Iterator[None]:
 def refuse_in_trace(what: str) -> None:
     if current_capture() is not None:
         raise TraceError(f"{what} would happen only once in a traced function; do it outside")
+
+
+def run_eagerly(reason: str) -> None:
+    """If this is a capture, end it: the function does something that no graph repeats."""
+    if (capture := current_capture()) is not None:
+        capture.run_eagerly(reason)

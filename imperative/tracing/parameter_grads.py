@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ..gradients.anchors import StandIn
 from .captured import GradientUse
 from .recorder import Recorder
 
@@ -30,6 +31,7 @@ class Gradients:
             if (
                 self._is_over
                 or weight in self._real
+                or isinstance(weight, StandIn)  # whose gradient only ops reach
                 or not (weight.is_leaf and weight.requires_grad)
             ):
                 continue

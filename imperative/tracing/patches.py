@@ -18,7 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from ...core.dispatch import is_recording
 from ...core.errors import TraceError
 from ...core.torch_private.tracer import rnn_functions
-from ..optim.base import SparseOptimizer
+from ..optim.base import JoinableOptimizer, SparseOptimizer
 from ..store import Store
 from .context import current_capture
 from .optimizers import record_step
@@ -128,7 +128,7 @@ def intercepting(capture: CaptureSession, optimizers: list[Optimizer]) -> Iterat
 
     @mark_as_patch
     def refuse_others(optimizer: Optimizer, *_: object) -> None:
-        if threading.get_ident() == thread and not isinstance(optimizer, SparseOptimizer):
+        if threading.get_ident() == thread and not isinstance(optimizer, JoinableOptimizer):
             raise TraceError(f"the function steps a {type(optimizer).__name__}; add it to `state`")
 
     def patch(owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:

@@ -10,7 +10,8 @@ from torch.optim import Optimizer
 
 from ...core.errors import TraceError
 from ...core.torch_private.tracer import GLOBAL_POST_STEP_HOOKS, mark_as_stepped, step_hooks_of
-from ..optim.base import SparseOptimizer
+from ..optim.base import JoinableOptimizer
+from ..optim.combined import members_of
 from .arguments import Call
 from .captured import OptimizerState
 from .param_groups import real_groups
@@ -57,6 +58,9 @@ class CaptureSession:
         """Make the graph hold only while `read` gives what it gives now."""
         self.watch.add_probe("a setting of an optimizer or of the job", read)
 
+    def run_eagerly(self, reason: str) -> None:
+        self.observer.stop(reason)
+
     def note_setting(self, optimizer: Optimizer, name: str) -> None:
         """The function itself reads this setting, so the graph holds only for its present value."""
         if id(optimizer) in self._scheduled:
@@ -74,7 +78,7 @@ class CaptureSession:
                 "a scheduler steps before its optimizer; swap them, or step it outside"
             )
         self._before.append(functools.partial(mark_as_stepped, optimizer))
-        if isinstance(optimizer, SparseOptimizer):
+        if isinstance(optimizer, JoinableOptimizer):
             # Its hooks run now, as part of the function.
             for hooks in (*step_hooks_of(optimizer), GLOBAL_POST_STEP_HOOKS):
                 self.watch.add_contents("an optimizer's hooks", hooks)
@@ -87,7 +91,7 @@ class CaptureSession:
     def defer_schedule(self, step: Any, scheduler: Any, *arguments: Any, **options: Any) -> None:
         if not all(isinstance(each, PLAIN) for each in (*arguments, *options.values())):
             raise TraceError("a scheduler's step takes a tensor; return that, and step it outside")
-        self._scheduled.add(id(scheduler.optimizer))
+        self._scheduled.update(map(id, [scheduler.optimizer, *members_of([scheduler.optimizer])]))
         self.defer_step(scheduler)
         self._after.append(functools.partial(step, scheduler, *arguments, **options))
 

@@ -62,6 +62,7 @@ def _check_offsets(op: RequireOffsets, offsets: torch.Tensor, ids: torch.Tensor)
     return ()
 
 
+op_trait(RequireOffsets).torch_op("require_offsets", "offsets", "ids", "feature", returns="()")
 for _trait in (
     op_trait(RequireSizes).as_torch_function(_prepare_sizes),
     op_trait(RequireZeros).apply_on_physical_tensor(_check_zeros),

@@ -76,6 +76,9 @@ class Pooling(OnTables):
         count = inputs[1].shape[0]
         return None if count is None or isinstance(count, str) else max(count - 1, 0) // features
 
+    def pooled_shape(self, inputs: Sequence[Typed]) -> tuple[Size, int, int]:
+        return self.check_bags(inputs), len(self.tables), self.dim
+
     def recording(self, anchor_dtype: torch.dtype, anchor_device: str) -> "RecordGradient":
         """The op that records this one's gradient."""
         op: RecordGradient | None = self.__dict__.get("_recording")
@@ -262,7 +265,7 @@ def _run(op: PooledLookup, anchor: torch.Tensor, *inputs: torch.Tensor) -> list[
 def _infer(op: PooledLookup, anchor: TensorSpec, *inputs: TensorSpec) -> list[TensorSpec]:
     _check_inputs(op, anchor, inputs)
     dim = op.dim
-    shape, ids = (op.check_bags(inputs), len(op.tables), dim), inputs[0]
+    shape, ids = op.pooled_shape(inputs), inputs[0]
     device = ids.device if torch.device(anchor.device).type == "cpu" else anchor.device
     specs = [TensorSpec(shape, torch.float32, device)]
     if op.distinct_rows:

@@ -1,4 +1,11 @@
-"""The ops with which `clip_grad_norm_` measures and scales the tables' recorded gradients."""
+"""The ops that measure, scale and clamp the tables' recorded gradients.
+
+A table may be reached through several tensors, here called routes: the anchors of the modules that
+use it, and its optimizer's stand-in. A loop over such tensors must count the table once.
+"""
+
+import math
+from collections import Counter
 
 import numpy as np
 import torch
@@ -6,6 +13,7 @@ import torch
 from ...comm.job import WORLD, current_job
 from ...core.dispatch import apply
 from ...core.effects import Effects
+from ...core.errors import InvalidArgumentError
 from ...core.op_def import OpDef
 from ...core.tensor_spec import TensorSpec
 from ...core.trait import op_trait
@@ -20,10 +28,11 @@ _SPREAD = 0x2545F4914F6CDD1D
 
 
 class GradientNorms(OpDef):
-    """The norm of each table's gradient; 0 if it has none."""
+    """The norm of each table's gradient; 0 if it has none, or another route has measured it."""
 
     tables: tuple[str, ...]
     norm_type: float = 2.0
+    route: int = 0
 
 
 class GradientRows(OpDef):
@@ -33,22 +42,48 @@ class GradientRows(OpDef):
 
 
 class ScaleGradients(OpDef):
-    """Multiplies the tables' gradients by a float32 scalar."""
+    """Multiplies the tables' gradients by a float32 scalar.
+
+    With a route for each table, a factor that has come by another route is not applied again.
+    """
 
     tables: tuple[str, ...]
+    routes: tuple[int, ...] = ()
 
 
-def _norm(handle: TableHandle, norm_type: float) -> float:
+class ClampGradients(OpDef):
+    """Clamps each value. With `is_shared`, all ranks call it and clamp what their step applies."""
+
+    tables: tuple[str, ...]
+    low: float | None = None
+    high: float | None = None
+    is_shared: bool = False
+
+    def __post_init__(self) -> None:
+        if not (self.low or 0) <= 0 <= (self.high or 0):
+            raise InvalidArgumentError(
+                f"a table's gradient is 0 for most ids, so its bounds must include 0; got "
+                f"{self.low} and {self.high}"
+            )
+
+
+def is_counted(handle: TableHandle, route: int) -> bool:
+    notes = handle.gradient.notes
+    notes.measured_through = notes.measured_through or route
+    return route in (0, notes.measured_through)
+
+
+def _norm(handle: TableHandle, op: GradientNorms) -> float:
     with handle.lock:
         gradient = handle.gradient
-        if len(gradient) == 0:
+        if len(gradient) == 0 or not is_counted(handle, op.route):
             return 0.0
-        norm = float(torch.linalg.vector_norm(torch.from_numpy(gradient.sums), norm_type))
-        return norm * abs(float(gradient.factor[0])) if np.isfinite(norm) else norm
+        norm = float(torch.linalg.vector_norm(torch.from_numpy(gradient.sums), op.norm_type))
+        return norm * abs(gradient.true_factor) if np.isfinite(norm) else norm
 
 
 def _norms(op: GradientNorms) -> tuple[torch.Tensor]:
-    norms = [_norm(resolve(table), op.norm_type) for table in op.tables]
+    norms = [_norm(resolve(table), op) for table in op.tables]
     return (torch.tensor(norms, dtype=torch.float32, device="cpu"),)
 
 
@@ -56,7 +91,7 @@ def _rows(op: GradientRows) -> tuple[torch.Tensor, torch.Tensor]:
     handle = resolve(op.table)
     with handle.lock:
         gradient = handle.gradient
-        sums = torch.from_numpy(gradient.sums) * float(gradient.factor[0])
+        sums = torch.from_numpy(gradient.sums) * gradient.true_factor
         return torch.from_numpy(gradient.ids.copy()), sums
 
 
@@ -67,15 +102,44 @@ def _infer_rows(op: GradientRows) -> tuple[TensorSpec, TensorSpec]:
 
 def _check_scale(op: ScaleGradients, factor: Typed) -> tuple[()]:
     expect("the factor", factor, torch.float32, ())
+    if len(op.routes) not in (0, len(op.tables)):
+        raise InvalidArgumentError(f"each of the tables needs a route, got {op.routes!r:.100}")
     return ()
 
 
 def _scale(op: ScaleGradients, factor: torch.Tensor) -> tuple[()]:
     _check_scale(op, factor)
     value = factor.item()
-    for handle in {resolve(table) for table in op.tables}:
+    routes = op.routes or (0,) * len(op.tables)
+    for handle, route in dict.fromkeys(zip(map(resolve, op.tables), routes, strict=True)):
         with handle.lock:
-            handle.gradient.scale(value)
+            if not route or _is_new(handle, value, route):
+                handle.gradient.scale(value)
+    return ()
+
+
+def _is_new(handle: TableHandle, factor: float, route: int) -> bool:
+    counts = handle.gradient.notes.scalings.setdefault(factor, Counter())
+    applied = max(counts.values(), default=0)
+    counts[route] += 1
+    return counts[route] > applied
+
+
+def _clamp(op: ClampGradients) -> tuple[()]:
+    low, high = -math.inf if op.low is None else op.low, math.inf if op.high is None else op.high
+    tables = list(dict.fromkeys(op.tables))
+    if op.is_shared:
+        for table, (ids, rows) in zip(tables, _own_shares(tables), strict=True):
+            handle, rows = resolve(table), rows.clamp_(low, high).mul_(_divisor(table))
+            with handle.lock:
+                handle.gradient.replace(ids.numpy(), rows.numpy())
+        return ()
+    for handle in map(resolve, tables):
+        with handle.lock:
+            gradient = handle.gradient
+            if len(gradient) and gradient.settle():  # an unusable one stays so, for the step
+                unit = gradient.notes.unit
+                torch.from_numpy(gradient.sums).clamp_(low / unit, high / unit)
     return ()
 
 
@@ -99,22 +163,23 @@ table_op(GradientRows, lambda op: Effects(reads=gradients_of(op.table)), _rows, 
 
 
 class SharedGradientNorm(OpDef):
-    """The joint norm of the tables' gradients, the same on every rank.
+    """The joint norm of the tables' gradients, or with `each` their own, the same on every rank.
 
     One op, since how much it exchanges depends on the ids.
     """
 
     tables: tuple[str, ...]
     norm_type: float = 2.0
+    each: bool = False
 
 
 def _run(op: SharedGradientNorm) -> tuple[torch.Tensor]:
-    by_dim: dict[int, list[str]] = {}
-    for table in op.tables:
-        by_dim.setdefault(resolve(table).dim, []).append(table)
-    own = [_norm_of_own_share(group, op.norm_type) for group in by_dim.values()]
-    norms = _with_all_ranks("all_gather", torch.stack(own))
-    return (torch.linalg.vector_norm(norms, op.norm_type).reshape(1),)
+    own = [
+        torch.linalg.vector_norm(rows, op.norm_type) if len(rows) else rows.new_zeros(())
+        for _, rows in _own_shares(list(op.tables))
+    ]
+    norms = _with_all_ranks("all_gather", torch.stack(own)[None])
+    return (torch.linalg.vector_norm(norms, op.norm_type, 0 if op.each else None).reshape(-1),)
 
 
 def _with_all_ranks(mode: str, x: torch.Tensor) -> torch.Tensor:
@@ -123,41 +188,68 @@ def _with_all_ranks(mode: str, x: torch.Tensor) -> torch.Tensor:
     return result
 
 
-def _norm_of_own_share(tables: list[str], norm_type: float) -> torch.Tensor:
+def _divisor(table: str) -> float:
+    return resolve(table).divisor or current_job().size
+
+
+def _own_shares(tables: list[str]) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """For each table, the ids that this rank owns, and the gradient that a step would give them."""
+    by_dim: dict[int, list[str]] = {}
+    for table in dict.fromkeys(tables):
+        by_dim.setdefault(resolve(table).dim, []).append(table)
+    shares: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
+    for group in by_dim.values():
+        shares.update(zip(group, _exchange(group), strict=True))
+    return [shares[table] for table in tables]
+
+
+def _exchange(tables: list[str]) -> list[tuple[torch.Tensor, torch.Tensor]]:
     """Each id's gradients meet on one rank, so no rank receives much more than it sends."""
     ranks, parts = current_job().size, [apply(GradientRows(table)) for table in tables]
     keys = torch.cat(
-        [torch.stack([ids, torch.full_like(ids, n)], 1) for n, (ids, _) in enumerate(parts)]
+        [torch.stack([ids, torch.full_like(ids, n)], 1) for n, (ids, _) in enumerate(parts, 1)]
     )
-    divisors = [resolve(table).divisor or ranks for table in tables]
-    rows = torch.cat([sums / by for (_, sums), by in zip(parts, divisors, strict=True)])
+    rows = torch.cat([sums / _divisor(t) for (_, sums), t in zip(parts, tables, strict=True)])
     owners, order = ((keys[:, 0] * _SPREAD >> 32) % ranks).sort(stable=True)
     counts = owners.bincount(minlength=ranks)
     longest = int(_with_all_ranks("all_reduce_max", counts.max()))
     places = owners * longest + torch.arange(len(owners)) - (counts.cumsum(0) - counts)[owners]
 
     def exchanged(values: torch.Tensor) -> torch.Tensor:
-        # The padding is a zero gradient for id 0 of the first table, which changes no norm.
+        # The padding belongs to table 0, and the tables count from 1.
         padded = values.new_zeros(ranks * longest, values.shape[1])
         return _with_all_ranks("all_to_all", padded.index_copy_(0, places, values[order]))
 
     keys, rows = exchanged(keys), exchanged(rows)
-    if longest == 0:
-        return rows.new_zeros(())
-    groups = (keys[:, 0].unique(return_inverse=True)[1] * len(tables) + keys[:, 1]).unique(
-        return_inverse=True
-    )[1]
-    norm: torch.Tensor = torch.linalg.vector_norm(
-        torch.zeros_like(rows).index_add_(0, groups, rows), norm_type
-    )
-    return norm
+    ids, numbers = keys[:, 0].unique(return_inverse=True)
+    count = max(len(ids), 1)
+    pairs, groups = (keys[:, 1] * count + numbers).unique(return_inverse=True)
+    sums = rows.new_zeros(len(pairs), rows.shape[1]).index_add_(0, groups, rows)
+    sizes = (pairs // count).bincount(minlength=len(tables) + 1).tolist()
+    return list(zip(ids[pairs % count].split(sizes), sums.split(sizes), strict=True))[1:]
+
+
+def _infer_norm(op: SharedGradientNorm) -> tuple[TensorSpec]:
+    return (TensorSpec((len(op.tables) if op.each else 1,), torch.float32),)
+
+
+def _clamp_effects(op: ClampGradients) -> Effects:
+    return Effects(writes=[*gradients_of(*op.tables), *[RANKS] * op.is_shared])
 
 
 (
     op_trait(SharedGradientNorm)
     .table_fields("tables")
     .apply_on_physical_tensor(_run)
-    .infer_output_attrs(lambda op: (TensorSpec((1,), torch.float32),))
+    .infer_output_attrs(_infer_norm)
     .effects(lambda op: Effects(reads=gradients_of(*op.tables), writes=[RANKS]))
+    .fallback()
+)
+(
+    op_trait(ClampGradients)
+    .table_fields("tables")
+    .apply_on_physical_tensor(_clamp)
+    .infer_output_attrs(lambda op: ())
+    .effects(_clamp_effects)
     .fallback()
 )

@@ -26,6 +26,9 @@ from ..support.effects import ANY_COMMIT, ORDER, RANKS, gradients_of, rows_of, w
 from ..support.on_tables import OnTables
 from ..support.tensors import Typed, expect
 
+# Its keys are called before each step, whether that is eager or in a graph.
+step_observers: dict[Callable[[], None], None] = {}
+
 
 def job_stepper(average: bool, synchronous: bool, agree_on_session: Callable[[], str]) -> Stepper:
     """`agree_on_session` is collective, and is called only if ranks will step together."""
@@ -121,6 +124,9 @@ def _apply(
     for rate in set(rates):
         check_float("lr", rate)
     gradients = tables.gradients
+    if step_observers:
+        for observe in list(step_observers):
+            observe()
     tables.settle()
     stepper = target_of(op.stepper) if op.stepper else Stepper()
     with tables.locks.held():
@@ -209,7 +215,7 @@ def _bind(op: Step, memo: dict[Any, Any]) -> Step:
         memo[key] = stepper_like(description)
     # The graph takes the tables on, as their optimizer did.
     for handle in handles:
-        handle.divisor, handle.unclaimed_passes = memo[key].target.divisor, None
+        memo[key].target.take_on(handle)
     return replace(op, stepper=memo[key])
 
 

@@ -37,7 +37,7 @@ class Stepper:
         watch: StepWatch | None = None,
     ) -> None:
         self.divisor = divisor
-        self._session, self._place = session, (rank, world, watch)
+        self.session, self._place = session, (rank, world, watch)
         self._committers: dict[Cluster, Committer] = {}
         self._pid = os.getpid()
         # Its optimizer's kind, groups of options and each group's tables. Without groups, as in a
@@ -54,7 +54,11 @@ class Stepper:
 
     @property
     def is_synchronous(self) -> bool:
-        return self._session is not None
+        return self.session is not None
+
+    def take_on(self, handle: TableHandle) -> None:
+        handle.divisor, handle.is_synchronous = self.divisor, self.is_synchronous
+        handle.unclaimed_passes = None
 
     def configure_tables(self) -> None:
         """Give the groups' present options to the tables that are about to step.
@@ -156,6 +160,6 @@ class Stepper:
             self._committers, self._pid = {}, os.getpid()
         if cluster not in self._committers:
             # Two connections may lead to the same servers, where their sessions must differ.
-            name = self._session and f"{self._session}-{len(self._committers)}"
+            name = self.session and f"{self.session}-{len(self._committers)}"
             self._committers[cluster] = Committer(cluster, name, *self._place)
         return self._committers[cluster]

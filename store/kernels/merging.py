@@ -40,8 +40,9 @@ from .distinct import (
 from .layout import DIM, STORAGE, stable_sequence
 
 # A buffer is a list of distinct ids that goes on with these words. IDS, ROWS and SUMS have room
-# for CAPACITY. FACTOR is a float32, and IS_LARGE says that the memory is not to be kept.
-CAPACITY, SUMS, RECORDED, FACTOR, IS_LARGE, BUFFER_WORDS = range(LIST_WORDS, LIST_WORDS + 6)
+# for CAPACITY. FACTOR is a float32, and IS_LARGE says that the memory is not to be kept. While
+# NOTED is set, Python's notes are about this gradient and not an earlier one.
+CAPACITY, SUMS, RECORDED, FACTOR, IS_LARGE, NOTED, BUFFER_WORDS = range(LIST_WORDS, LIST_WORDS + 7)
 # As the bits of a float32.
 ONE, _NAN, _INFINITY = 0x3F800000, 0x7FC00000, 0x7F800000
 
@@ -78,9 +79,10 @@ def clear(count: int, buffers: int, really: bool) -> int:
             set_field(buffer, FOUND_IN, 0)
             set_field(buffer, COUNT, 0)
             set_field(buffer, RECORDED, 0)
+            set_field(buffer, NOTED, 0)
             store_u32(buffer + 8 * FACTOR, ONE)
         left |= field(buffer, RECORDED) | (load_u32(buffer + 8 * FACTOR) ^ ONE)
-        left |= field(buffer, IS_LARGE)
+        left |= field(buffer, IS_LARGE) | field(buffer, NOTED)
     return left
 
 

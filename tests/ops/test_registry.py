@@ -19,6 +19,7 @@ from sparseloom.ops.embedding.gpups import AnchoredPullGpupsSparse
 from sparseloom.ops.embedding.lookup import PooledWeightsGradient, RecordGradient
 from sparseloom.ops.embedding.merged import LookupResult, MergedLookups, MergedRecords
 from sparseloom.ops.optim.clipping import (
+    ClampGradients,
     GradientNorms,
     GradientRows,
     ScaleGradients,
@@ -75,6 +76,9 @@ EXAMPLES = [
     (LookupResult(BOTH), ANCHOR, IDS.view(2, 2), GRAD),
     (MergedRecords(BOTH, ((1, 2), (1, 2))), *[ROWS.view(4, 1, 3), IDS.view(4, 1)] * 2),
     (GradientNorms(BOTH),),
+    (ClampGradients(BOTH, -0.5, 0.5),),
+    (ClampGradients(BOTH, None, 0.5, True),),
+    (SharedGradientNorm(BOTH, 2.0, True),),
     (GradientRows("a"),),
     (ScaleGradients(BOTH), torch.tensor(0.5)),
     (ApplyGradients(BOTH), torch.tensor([0.1, 0.2], dtype=torch.float64)),

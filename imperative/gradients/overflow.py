@@ -7,16 +7,18 @@ different values.
 import math
 import warnings
 import weakref
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 
 from ...core.device.gpu import wait_for_current_streams
 from ...core.torch_private import unsupported
-from ...core.torch_private.pytree import tree_map_only
 from ...core.torch_private.training import scaler_check
 from ...store.gradients import GradientBuffer
+from ..table import Table
+from ..tracing.context import refuse_in_trace
+from . import together
+from .links import Link, is_joint
 
 # Of optimizers with `synchronous=False` in a job, whose steps carry no news between ranks.
 _unsynchronised: "weakref.WeakSet[OverflowCheck]" = weakref.WeakSet()
@@ -31,20 +33,21 @@ class OverflowCheck:
         self._found_inf: torch.Tensor | None = None
         # Whether any rank overflowed, if `average_gradients` has told since the last step.
         self._anywhere: bool | None = None
+        # Under a `CombinedOptimizer` the scaler leaves the step out, so ranks must agree before.
+        self.is_agreed_early = False
 
-    def stand_in_grad(self, gradient: GradientBuffer) -> torch.Tensor:
-        self._gradients[gradient] = None
-        plain = torch.from_numpy(gradient.factor)
-        factor = plain.as_subclass(_GradientFactor)
-        factor._plain, factor._check = plain, self
-        return factor
+    def link_to(self, table: Table) -> Link:
+        self._gradients[table._handle.gradient] = None
+        link = Link((table,), is_strict=True)
+        link.overflow = self
+        return link
 
     def listen_to_averaging(self) -> None:
         _unsynchronised.add(self)
 
     def finds_overflow(self) -> bool:
         """Also a dense NaN that clipping has spread to the tables after the scaler's check."""
-        return any(each.recorded and not math.isfinite(each.factor[0]) for each in self._gradients)
+        return any(map(_has_overflowed, self._gradients))
 
     def must_skip(self) -> bool:
         if scaler_check is None:
@@ -76,21 +79,37 @@ def note_overflow_anywhere(share_of_ranks: torch.Tensor) -> None:
         check._anywhere = bool(share_of_ranks)
 
 
-class _GradientFactor(torch.Tensor):
-    """The `.grad` of a table's stand-in, which notices the scaler's check."""
+def _has_overflowed(gradient: GradientBuffer) -> bool:
+    return gradient.recorded and not math.isfinite(gradient.factor[0])
 
-    _plain: torch.Tensor
-    _check: OverflowCheck
 
-    @classmethod
-    def __torch_function__(
-        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if func is scaler_check:
-            # A GPU's scaler has sent its scale here with `non_blocking`, and uses it at once.
-            wait_for_current_streams()
-            grads: Iterable[torch.Tensor] = args[0]
-            for check in {each._check for each in grads if isinstance(each, cls)}:
-                check._found_inf = args[1]
-        args, kwargs = tree_map_only(cls, lambda each: each._plain, (args, kwargs or {}))
-        return func(*args, **kwargs)
+def unscale(links: Sequence[Link], found_inf: torch.Tensor, inverse_scale: torch.Tensor) -> None:
+    """`GradScaler` checks and unscales one optimizer's gradients.
+
+    A dense optimizer's anchors leave that to the tables' own optimizer. They only note the scale,
+    so that clipping in between measures tables and dense weights alike.
+    """
+    refuse_in_trace("checking for overflow")
+    # A GPU's scaler has sent its scale here with `non_blocking`, and uses it at once.
+    wait_for_current_streams()
+    inverse, overflowed = float(inverse_scale), False
+    for link in links:
+        for table in link.tables:
+            with table._handle.lock:
+                gradient, notes = table._handle.gradient, table._handle.gradient.notes
+                if link.is_strict:
+                    overflowed |= _has_overflowed(gradient)
+                    gradient.scale(inverse)
+                    # The scaler passes 1 where it only checks.
+                    if inverse != 1:
+                        notes.unit, notes.is_unscaled = 1.0, True
+                elif inverse != 1 and not notes.is_unscaled:
+                    notes.unit = inverse
+    stand_ins = [link for link in links if link.is_strict]
+    for link in stand_ins:
+        link.overflow._found_inf = found_inf
+    if overflowed:
+        found_inf.fill_(1)
+    early = [link.tables[0] for link in stand_ins if link.overflow.is_agreed_early]
+    if any(map(is_joint, early)):
+        found_inf.copy_(together.largest(early, found_inf.reshape(())))

@@ -1,0 +1,1 @@
+"""How torch's tools reach the gradients that tables have recorded."""

@@ -1,0 +1,73 @@
+"""Who reads or sets the `.grad` of a tensor that stands for tables.
+
+A dense optimizer holds the same anchor as its model, and must leave the tables to their own
+optimizer, while `Module.zero_grad` and clipping must reach them. All of these only use `.grad`, and
+torch has no hook that tells them apart. So this module, and no other, looks at the calling frame.
+"""
+
+import enum
+from types import CodeType, FrameType
+
+import torch
+
+from ...core.errors import InvalidArgumentError
+
+
+class Caller(enum.Enum):
+    PROGRAM = enum.auto()
+    CLIPPING = enum.auto()  # torch's, which every rank calls
+    SCALER = enum.auto()
+    ZERO_GRAD = enum.auto()  # a module's
+    OPTIMIZER = enum.auto()
+    CHECKPOINT = enum.auto()
+    FSDP = enum.auto()
+    LIBRARY = enum.auto()  # the rest of torch, and Sparseloom
+
+
+_PACKAGE = __name__.partition(".")[0]
+_MODULES = {
+    "torch.nn.utils.clip_grad": Caller.CLIPPING,
+    "torch.amp.grad_scaler": Caller.SCALER,
+    "torch.distributed.fsdp.sharded_grad_scaler": Caller.SCALER,
+    "torch.distributed.checkpoint.state_dict": Caller.CHECKPOINT,
+    f"{_PACKAGE}.imperative.tracing.optimizers": Caller.OPTIMIZER,
+}
+_LIBRARIES = ("torch", _PACKAGE)
+_INLINE = ("<listcomp>", "<genexpr>", "<setcomp>", "<dictcomp>")
+_MOST_KNOWN = 4096
+
+_known: dict[CodeType, Caller] = {}
+
+
+def caller_in(frame: FrameType) -> Caller:
+    while frame.f_code.co_name in _INLINE and frame.f_back is not None:
+        frame = frame.f_back
+    caller = _known.get(frame.f_code)
+    if caller is None:
+        if len(_known) > _MOST_KNOWN:
+            _known.clear()
+        caller = _known[frame.f_code] = _classify(frame)
+    return caller
+
+
+def _classify(frame: FrameType) -> Caller:
+    code, module = frame.f_code, frame.f_globals.get("__name__") or ""
+    is_method = code.co_argcount > 0 and code.co_varnames[0] == "self"
+    owner = frame.f_locals.get("self") if is_method else None
+    if isinstance(owner, torch.optim.Optimizer):
+        return Caller.OPTIMIZER
+    if isinstance(owner, torch.nn.Module) and code.co_name == "zero_grad":
+        return Caller.ZERO_GRAD
+    if module.startswith("torch.distributed.fsdp.") and module not in _MODULES:
+        return Caller.FSDP
+    is_library = module.partition(".")[0] in _LIBRARIES
+    return _MODULES.get(module, Caller.LIBRARY if is_library else Caller.PROGRAM)
+
+
+def refuse_checkpoint_helpers(caller: Caller) -> None:
+    if caller is Caller.CHECKPOINT:
+        raise InvalidArgumentError(
+            "get_state_dict and set_state_dict of torch.distributed.checkpoint name an optimizer's "
+            "state after parameters, which tables are not. Put this optimizer itself into the dict "
+            "that you save and load, and load with planner=sl.LoadPlanner()"
+        )
