@@ -13,7 +13,7 @@ OLDEST_PYTHON ?= python3.11
 NEWEST_PYTHON ?= python3.13
 UV := $(VERSIONS)/uv/bin/uv
 
-.PHONY: demo test test-quick torchrec lint bench test-gpu bench-gpu gpu-driver gpu-torch
+.PHONY: demo test test-quick test-harnesses torchrec lint bench test-gpu bench-gpu gpu-driver gpu-torch
 .PHONY: test-versions test-oldest test-newest install-oldest install-newest
 
 demo: .venv/demo.stamp
@@ -26,6 +26,10 @@ test: .venv/dev.stamp
 # For work in progress: the files of each part that check the most in the least time.
 test-quick: .venv/dev.stamp
 	"$(BIN)/pytest" -n 2 @tests/quick.txt $(ARGS)
+
+# Training under torchrun, FSDP, Lightning, accelerate and Ray Train.
+test-harnesses: .venv/harnesses.stamp
+	"$(BIN)/pytest" -n 2 tests/harnesses $(ARGS)
 
 # Some tests compare with TorchRec, and are skipped without it. This fails unless it can be imported.
 torchrec: .venv/torchrec.stamp
@@ -96,6 +100,10 @@ gpu-torch: .venv/gpu.stamp
 
 .venv/dev.stamp: .venv/demo.stamp
 	$(INSTALL) --editable ".[demo,dev]"
+	touch $@
+
+.venv/harnesses.stamp: .venv/dev.stamp
+	$(INSTALL) --editable ".[demo,dev,harnesses]"
 	touch $@
 
 # TorchRec's own requirements would bring the CUDA build of FBGEMM.

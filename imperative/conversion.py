@@ -53,6 +53,10 @@ def as_ids(data: Data, name: str = "ids") -> torch.Tensor:
         raise _not_integers(name, data.dtype)
     if isinstance(data, Value):
         return data  # type: ignore[return-value]
+    if torch.compiler.is_dynamo_compiling():  # which cannot look into arrays
+        if isinstance(data, np.ndarray):
+            return as_ids(torch.as_tensor(data), name).clone()
+        return torch.tensor(_words(name, data), dtype=torch.int64, device="cpu")
     array = _rectangular(name, data)
     if array.dtype.kind not in "iu":
         if hasattr(data, "dtype") and array.dtype != object:
@@ -68,6 +72,14 @@ def as_ids(data: Data, name: str = "ids") -> torch.Tensor:
     return torch.from_numpy(array.astype(np.int64, order="C"))
 
 
+def _words(name: str, data: Data) -> Any:
+    if isinstance(data, (list, tuple, range)):
+        return [_words(name, item) for item in data]
+    if isinstance(data, bool) or not isinstance(data, int):
+        raise _not_integers(name, type(data))
+    return data - 2**64 if 2**63 <= data < 2**64 else data
+
+
 def as_floats(data: Data, name: str) -> torch.Tensor:
     """float32. A tensor stays attached to autograd."""
     if isinstance(data, Value):
@@ -76,6 +88,9 @@ def as_floats(data: Data, name: str) -> torch.Tensor:
         if data.is_floating_point():
             return _cast(data, torch.float32)
         found: object = data.dtype
+    elif torch.compiler.is_dynamo_compiling():
+        dtype = None if isinstance(data, np.ndarray) else torch.float32
+        return as_floats(torch.as_tensor(data, dtype=dtype, device="cpu"), name)
     else:
         array = _rectangular(name, data)
         if array.dtype.kind in ("f" if hasattr(data, "dtype") else "fiu"):

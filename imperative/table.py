@@ -1,7 +1,7 @@
 """`Table`: rows keyed by 64-bit ids."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from typing import Any
 
@@ -286,6 +286,10 @@ def _scan(op: TableScan) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
 
 def reference_to(table: "str | Table") -> str:
     return table._reference if isinstance(table, Table) else table
+
+
+def references(tables: Iterable[Table]) -> tuple[str, ...]:
+    return tuple([table._reference for table in tables])
 
 
 def table_for(handle: TableHandle) -> Table:

@@ -7,6 +7,7 @@ from typing import Any, Self, cast
 
 import torch
 
+from ...core.torch_private.compiler import hidden_from_compile
 from ...core.torch_private.training import use_foreach_with
 from ...store.gradients import frozen
 from ..distributed.processes import share_with_children
@@ -25,6 +26,7 @@ class Anchored:
     _link: Link
 
     @property
+    @hidden_from_compile
     def grad(self: Any) -> torch.Tensor | None:
         own: torch.Tensor | None = super().grad  # type: ignore[misc]
         caller, link = caller_in(sys._getframe(1)), self._link
@@ -36,10 +38,12 @@ class Anchored:
         return None if is_absent else view_of(link, self, own, caller)
 
     @grad.setter
+    @hidden_from_compile
     def grad(self: Any, value: torch.Tensor | None) -> None:
         self._set_grad(value, caller_in(sys._getframe(1)))
 
     @grad.deleter
+    @hidden_from_compile
     def grad(self: Any) -> None:
         self._set_grad(None, caller_in(sys._getframe(1)))
 
@@ -123,16 +127,19 @@ class StandIn(torch.Tensor):
         return stand_in
 
     @property
+    @hidden_from_compile
     def grad(self) -> torch.Tensor:
         caller = caller_in(sys._getframe(1))
         refuse_checkpoint_helpers(caller)
         return view_of(self._link, self, None, caller)
 
     @grad.setter
+    @hidden_from_compile
     def grad(self, value: torch.Tensor | None) -> None:
         assign(self._link, value)
 
     @grad.deleter
+    @hidden_from_compile
     def grad(self) -> None:
         assign(self._link, None)
 
@@ -141,6 +148,7 @@ class StandIn(torch.Tensor):
         return self._link.tables[0]._handle.gradient not in frozen
 
     @requires_grad.setter
+    @hidden_from_compile
     def requires_grad(self, value: bool) -> None:
         run_eagerly("freezes or thaws a sparse optimizer's parameters; do that outside")
         (frozen.discard if value else frozen.add)(self._link.tables[0]._handle.gradient)

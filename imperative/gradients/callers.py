@@ -36,27 +36,29 @@ _LIBRARIES = ("torch", _PACKAGE)
 _INLINE = ("<listcomp>", "<genexpr>", "<setcomp>", "<dictcomp>")
 _MOST_KNOWN = 4096
 
-_known: dict[CodeType, Caller] = {}
+# By the code's id, since hashing code is slow, and fails for what `torch.compile` generates.
+_known: dict[int, tuple[Caller, CodeType]] = {}
 
 
 def caller_in(frame: FrameType) -> Caller:
     while frame.f_code.co_name in _INLINE and frame.f_back is not None:
         frame = frame.f_back
-    caller = _known.get(frame.f_code)
-    if caller is None:
+    known = _known.get(id(frame.f_code))
+    if known is None:
         if len(_known) > _MOST_KNOWN:
             _known.clear()
-        caller = _known[frame.f_code] = _classify(frame)
-    return caller
+        known = _known[id(frame.f_code)] = _classify(frame), frame.f_code
+    return known[0]
 
 
 def _classify(frame: FrameType) -> Caller:
     code, module = frame.f_code, frame.f_globals.get("__name__") or ""
-    is_method = code.co_argcount > 0 and code.co_varnames[0] == "self"
+    # `torch.compile` goes on in a function with more arguments, and a longer name.
+    is_method = "self" in code.co_varnames[: code.co_argcount]
     owner = frame.f_locals.get("self") if is_method else None
     if isinstance(owner, torch.optim.Optimizer):
         return Caller.OPTIMIZER
-    if isinstance(owner, torch.nn.Module) and code.co_name == "zero_grad":
+    if isinstance(owner, torch.nn.Module) and "zero_grad" in code.co_name:
         return Caller.ZERO_GRAD
     if module.startswith("torch.distributed.fsdp.") and module not in _MODULES:
         return Caller.FSDP

@@ -16,11 +16,10 @@ from ...ops.optim.clipping import (
     GradientNorms,
     GradientRows,
     ScaleGradients,
-    SharedGradientNorm,
     is_counted,
 )
 from ...ops.optim.sparse_step import DiscardGradients
-from ..table import Table
+from ..table import Table, references
 from . import together
 from .callers import Caller
 
@@ -31,10 +30,6 @@ def is_joint(table: Table) -> bool:
     """Whether this rank holds only a part of the gradient that the table's next step will apply."""
     job, handle = joined_job(), table._handle
     return job is not None and job.size > 1 and handle.is_served and handle.divisor is not None
-
-
-def references(tables: Sequence[Table]) -> tuple[str, ...]:
-    return tuple([table._reference for table in tables])
 
 
 class Link:
@@ -114,7 +109,7 @@ def norms(links: Sequence[Link], norm_type: float, is_alone: bool) -> list[torch
     local = [table for table in owners if not is_joint(table)]
     found: dict[Table, torch.Tensor] = {}
     if joint:
-        (shared,) = together.apply_on_all(SharedGradientNorm(references(joint), norm_type, True))
+        shared = together.norms(joint, norm_type, each=True)
         for table, norm in zip(joint, shared.unbind(), strict=True):
             found[table] = norm if is_counted(table._handle, route) else norm * 0
     if local:
@@ -161,6 +156,6 @@ def _to_scale(link: Link, factor: Any) -> Sequence[Table]:
 def clamp(links: Sequence[Link], low: float | None, high: float | None) -> None:
     tables = dict.fromkeys(table for link in links for table in link.reachable("clamping"))
     if joint := [table for table in tables if is_joint(table)]:
-        together.apply_on_all(ClampGradients(references(joint), low, high, True))
+        together.clamp(joint, low, high)
     if local := [table for table in tables if not is_joint(table)]:
         apply(ClampGradients(references(local), low, high))

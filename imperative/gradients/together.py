@@ -8,7 +8,6 @@ announce each such call, and it answers them from a thread until all ranks have 
 import weakref
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
-from dataclasses import fields
 from typing import Any, Protocol
 
 import torch
@@ -18,14 +17,12 @@ from ...comm.job import current_job
 from ...core.dispatch import apply
 from ...core.torch_private.training import is_under_join, leads_join
 from ...ops.optim.clipping import ClampGradients, SharedGradientNorm
-from ...store.catalog import resolve
+from ...ops.optim.sparse_step import DiscardGradients
 from ...store.threads import in_background
 from ..distributed.agreement import gather_values
 from ..distributed.collectives import all_reduce_max
-from ..table import Table, private_table, table_for
+from ..table import Table, private_table, references
 from ..tracing.context import run_eagerly
-
-_OPS = {kind.__name__: kind for kind in (SharedGradientNorm, ClampGradients)}
 
 
 class Member(Protocol):
@@ -51,21 +48,28 @@ def withdraw(table: Table) -> None:
     _joinables.pop(table, None)
 
 
-def announce(tables: Iterable[Table], *call: Any) -> None:
+def announce(tables: Iterable[Table], *call: Any) -> tuple[int, ...]:
+    """Returns the ranks that still have data."""
     given = {_joinables[table]() for table in tables if table in _joinables} if _joinables else ()
-    if joinables := [each for each in given if each is not None and is_under_join(each)]:
-        run_eagerly("steps or clips tables under Join, where ranks announce that to each other")
-        for each in filter(leads_join, joinables):
-            Join.notify_join_context(each)
-        _exchange(call)
+    joinables = [each for each in given if each is not None and is_under_join(each)]
+    if not joinables:
+        return tuple(range(current_job().size))
+    run_eagerly("steps or clips tables under Join, where ranks announce that to each other")
+    for each in filter(leads_join, joinables):
+        Join.notify_join_context(each)
+    return tuple(_exchange(call))
 
 
-def apply_on_all(op: SharedGradientNorm | ClampGradients) -> tuple[Any, ...]:
-    settings = {each.name: getattr(op, each.name) for each in fields(op)}
-    handles = [resolve(table) for table in settings.pop("tables")]
-    described = [(handle.uid, handle.dim) for handle in handles]
-    announce(map(table_for, handles), type(op).__name__, described, settings)
-    return apply(op)
+def norms(tables: Sequence[Table], norm_type: float, each: bool) -> torch.Tensor:
+    announce(tables, "norms", _described(tables), norm_type, each)
+    result: torch.Tensor = apply(SharedGradientNorm(references(tables), norm_type, each))[0]
+    return result
+
+
+def clamp(tables: Sequence[Table], low: float | None, high: float | None) -> None:
+    # A rank without data owns no gradient, since it would not hear of a `zero_grad`.
+    owners = announce(tables, "clamp", _described(tables), low, high)
+    apply(ClampGradients(references(tables), low, high, owners))
 
 
 def largest(tables: Iterable[Table], number: torch.Tensor) -> torch.Tensor:
@@ -74,24 +78,34 @@ def largest(tables: Iterable[Table], number: torch.Tensor) -> torch.Tensor:
     return all_reduce_max(number.cpu())
 
 
-def _exchange(call: tuple[Any, ...] | None) -> list[Any]:
-    """The calls of the ranks that still have data."""
-    calls = [each for each in gather_values(call) if each is not None]
+def _described(tables: Sequence[Table]) -> list[tuple[str, int]]:
+    return [(table._handle.uid, table.dim) for table in tables]
+
+
+def _exchange(call: tuple[Any, ...] | None) -> dict[int, Any]:
+    """The call of each rank that still has data."""
+    calls = {rank: each for rank, each in enumerate(gather_values(call)) if each is not None}
     for member in _over_active:
         member._average_over(len(calls) or current_job().size)
     return calls
 
 
-def _answer(kind: str, *details: Any) -> None:
+def _answer(calls: dict[int, Any]) -> None:
+    kind, *details = calls[min(calls)]
     if kind == "step":
         _members[details[0]]._step_without_data(details[1])
     elif kind == "largest":
         all_reduce_max(torch.zeros((), dtype=torch.float32, device="cpu"))
     else:
         known = {table._handle.uid: table for table in _joinables}
-        # This rank has no gradient, so an empty table does for one that it does not know.
-        tables = [known.get(uid) or private_table("", dim, seed=0) for uid, dim in details[0]]
-        apply(_OPS[kind](tuple(table._reference for table in tables), **details[1]))
+        # This rank adds no gradient, so an empty table does for one that it does not know.
+        found = [known.get(uid) or private_table("", dim, seed=0) for uid, dim in details[0]]
+        tables, first, second = references(found), details[1], details[2]
+        apply(DiscardGradients(tables))
+        if kind == "norms":
+            apply(SharedGradientNorm(tables, first, second))
+        else:
+            apply(ClampGradients(tables, first, second, tuple(calls)))
 
 
 def _start_answering() -> Future[None]:
@@ -100,7 +114,7 @@ def _start_answering() -> Future[None]:
     def answer_all() -> None:
         try:
             while calls := _exchange(None):
-                _answer(*calls[0])
+                _answer(calls)
             outcome.set_result(None)
         except BaseException as error:
             outcome.set_exception(error)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ...core.dispatch import is_recording
+from ...core.torch_private.compiler import hidden_from_compile
 from ...core.torch_private.pytree import tree_leaves, tree_map_only
 from ...core.torch_private.training import placeholder, scaler_check, use_foreach_with
 from ..tracing.context import run_eagerly
@@ -18,13 +19,24 @@ from .overflow import unscale
 Function = Callable[..., Any]
 
 _DESCRIBING = {
-    *("__hash__", "__len__", "__repr__", "__format__", "dim", "size", "stride", "numel"),
+    *(
+        "__get__",
+        "__set__",
+        "__hash__",
+        "__len__",
+        "__repr__",
+        "__format__",
+        "dim",
+        "size",
+        "stride",
+        "numel",
+    ),
     *("nelement", "element_size", "is_floating_point", "is_complex", "is_contiguous", "data_ptr"),
     *("get_device", "is_inference", "zeros_like", "ones_like", "empty_like", "randn_like"),
 }
 # These give the same values in the same memory, whatever their arguments.
 _ALIASING = {
-    *("data", "detach", "detach_", "requires_grad_", "contiguous"),
+    *("detach", "detach_", "requires_grad_", "contiguous"),
     *("flatten", "ravel", "view", "view_as", "reshape"),
 }
 _CONVERTING = {"to", "cpu", "cuda", "float", "double", "half", "bfloat16", "type_as"}
@@ -45,6 +57,15 @@ class _Standing(torch.Tensor):
 
     _link: Link
     _plain: torch.Tensor
+
+    @property
+    def data(self) -> Any:
+        return self
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        if value is not self:
+            _before_writing("data =", [self])
 
     @classmethod
     def __torch_function__(
@@ -100,9 +121,6 @@ def assign(link: Link, value: torch.Tensor | None) -> torch.Tensor | None:
 
 def _name_of(func: Function) -> str:
     name: str = getattr(func, "__name__", "")
-    if name in ("__get__", "__set__"):
-        attribute = func.__self__.__name__  # type: ignore[attr-defined]
-        return attribute if attribute == "data" and name == "__get__" else f"{name} {attribute}"
     if name in _DESCRIBING or not name.startswith("__"):
         return name.removeprefix("_foreach_")
     name = name.strip("_")
@@ -119,10 +137,11 @@ def _on_plain(func: Function, args: Any, kwargs: Any) -> Any:
     return _on(lambda each: each._plain, func, args, kwargs)
 
 
+@hidden_from_compile
 def _call(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
     name = _name_of(func)
     first: Any = args[0] if args else None
-    if name in _DESCRIBING or name.startswith("__get__"):
+    if name in _DESCRIBING:
         return _on_plain(func, args, kwargs)
     is_list = func is scaler_check or getattr(func, "__name__", "").startswith("_foreach_")
     targets = list(first) if is_list else [first]
@@ -153,7 +172,7 @@ def _call(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
         is_alike = (result.shape, result.dtype) == (plain.shape, plain.dtype)
         if result is plain or (is_alike and name in _ALIASING):
             return first
-    if name.endswith("_") or name.startswith("__set__") or "out" in kwargs:
+    if name.endswith("_") or "out" in kwargs:
         _before_writing(name, tree_leaves(kwargs["out"]) if "out" in kwargs else targets)
     return _read(name, func, args, kwargs)
 
@@ -203,7 +222,7 @@ def _before_writing(name: str, targets: Sequence[Any]) -> None:
             each._measured, each._edit = each._plain, None
         # Programs copy all gradients back after averaging them in one flat tensor.
         elif isinstance(each, GradientView) and (each._link.is_strict or name != "copy_"):
-            each._link.fall_short(f"`{name.split()[-1]}`", _REMEDY)
+            each._link.fall_short(f"`{name}`", _REMEDY)
 
 
 def _read(name: str, func: Function, args: Any, kwargs: dict[str, Any]) -> Any:

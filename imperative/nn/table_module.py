@@ -16,9 +16,8 @@ from ...ops import PooledLookup
 from ...store.kernels.bags import MODES
 from ..distributed.shared_tables import change_together
 from ..gradients.anchors import adopt, tables_of
-from ..gradients.links import references
 from ..store import current_store
-from ..table import Table, draw_seed
+from ..table import Table, draw_seed, references
 from .copies import CopyWatch
 from .state_dicts import KEYS, empty_table, load_tables, save_tables
 
@@ -135,7 +134,7 @@ class TableModule(ModuleWithOwnKeys):
                 "tables do not come with the parameters; call that other module"
             )
         elif anchor.is_meta:
-            shape: Any = PooledLookup(references([*tables]), *settings).pooled_shape(bags)
+            shape: Any = PooledLookup(references(tables), *settings).pooled_shape(bags)
             pooled = anchor.sum().float().expand(shape).contiguous()
         else:
             pooled = apply(self._op(PooledLookup, (*tables,), *settings), anchor, *bags)[0]
@@ -152,7 +151,7 @@ class TableModule(ModuleWithOwnKeys):
         if op is None or key != (tables, settings):
             if key and key[0] != tables:
                 kept.clear()
-            op = kind(tuple([table._reference for table in tables]), *settings)  # type: ignore[call-arg]
+            op = kind(references(tables), *settings)  # type: ignore[call-arg]
             kept[kind] = (tables, settings), op
         return op
 

@@ -8,9 +8,10 @@ from ...comm.job import joined_job
 from ...core.checks import check_float
 from ...core.dispatch import apply
 from ...core.errors import InvalidArgumentError
-from ...ops.optim.clipping import GradientNorms, ScaleGradients, SharedGradientNorm
+from ...ops.optim.clipping import GradientNorms, ScaleGradients
 from ..gradients import together
 from ..nn.table_module import tables_in
+from ..table import references
 
 
 @torch.no_grad()
@@ -37,8 +38,8 @@ def clip_grad_norm_(
     Raises:
         InvalidArgumentError: An argument is out of range, or `error_if_nonfinite` applies.
     """
-    found = tables_in(model)
-    tables = tuple(table._reference for table in found)
+    found = list(tables_in(model))
+    tables = references(found)
     max_norm = max_norm if max_norm == math.inf else check_float("max_norm", max_norm)
     norm_type = math.inf if norm_type in (math.inf, "inf") else check_float("norm_type", norm_type)
     if norm_type == 0:
@@ -52,8 +53,7 @@ def clip_grad_norm_(
         (norms,) = apply(GradientNorms(tables, norm_type))
     else:
         dense = together.largest(found, dense)
-        shared = SharedGradientNorm(tables, norm_type)
-        norms = together.apply_on_all(shared)[0] if tables else dense.new_zeros(1)
+        norms = together.norms(found, norm_type, each=False) if tables else dense.new_zeros(1)
     total: torch.Tensor = torch.linalg.vector_norm(
         torch.cat([dense.reshape(1), norms.to(dense.device)]), norm_type
     )

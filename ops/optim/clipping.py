@@ -6,6 +6,7 @@ use it, and its optimizer's stand-in. A loop over such tensors must count the ta
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -52,12 +53,15 @@ class ScaleGradients(OpDef):
 
 
 class ClampGradients(OpDef):
-    """Clamps each value. With `is_shared`, all ranks call it and clamp what their step applies."""
+    """Clamps each value. Given `owners`, all ranks call it and clamp what their step will apply.
+
+    Each id's gradient then lies with one of those ranks.
+    """
 
     tables: tuple[str, ...]
     low: float | None = None
     high: float | None = None
-    is_shared: bool = False
+    owners: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         if not (self.low or 0) <= 0 <= (self.high or 0):
@@ -128,8 +132,8 @@ def _is_new(handle: TableHandle, factor: float, route: int) -> bool:
 def _clamp(op: ClampGradients) -> tuple[()]:
     low, high = -math.inf if op.low is None else op.low, math.inf if op.high is None else op.high
     tables = list(dict.fromkeys(op.tables))
-    if op.is_shared:
-        for table, (ids, rows) in zip(tables, _own_shares(tables), strict=True):
+    if op.owners:
+        for table, (ids, rows) in zip(tables, _own_shares(tables, op.owners), strict=True):
             handle, rows = resolve(table), rows.clamp_(low, high).mul_(_divisor(table))
             with handle.lock:
                 handle.gradient.replace(ids.numpy(), rows.numpy())
@@ -176,7 +180,7 @@ class SharedGradientNorm(OpDef):
 def _run(op: SharedGradientNorm) -> tuple[torch.Tensor]:
     own = [
         torch.linalg.vector_norm(rows, op.norm_type) if len(rows) else rows.new_zeros(())
-        for _, rows in _own_shares(list(op.tables))
+        for _, rows in _own_shares(list(op.tables), range(current_job().size))
     ]
     norms = _with_all_ranks("all_gather", torch.stack(own)[None])
     return (torch.linalg.vector_norm(norms, op.norm_type, 0 if op.each else None).reshape(-1),)
@@ -192,25 +196,28 @@ def _divisor(table: str) -> float:
     return resolve(table).divisor or current_job().size
 
 
-def _own_shares(tables: list[str]) -> list[tuple[torch.Tensor, torch.Tensor]]:
+def _own_shares(
+    tables: list[str], owners: Sequence[int]
+) -> list[tuple[torch.Tensor, torch.Tensor]]:
     """For each table, the ids that this rank owns, and the gradient that a step would give them."""
     by_dim: dict[int, list[str]] = {}
     for table in dict.fromkeys(tables):
         by_dim.setdefault(resolve(table).dim, []).append(table)
     shares: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
     for group in by_dim.values():
-        shares.update(zip(group, _exchange(group), strict=True))
+        shares.update(zip(group, _exchange(group, owners), strict=True))
     return [shares[table] for table in tables]
 
 
-def _exchange(tables: list[str]) -> list[tuple[torch.Tensor, torch.Tensor]]:
+def _exchange(tables: list[str], among: Sequence[int]) -> list[tuple[torch.Tensor, torch.Tensor]]:
     """Each id's gradients meet on one rank, so no rank receives much more than it sends."""
     ranks, parts = current_job().size, [apply(GradientRows(table)) for table in tables]
     keys = torch.cat(
         [torch.stack([ids, torch.full_like(ids, n)], 1) for n, (ids, _) in enumerate(parts, 1)]
     )
     rows = torch.cat([sums / _divisor(t) for (_, sums), t in zip(parts, tables, strict=True)])
-    owners, order = ((keys[:, 0] * _SPREAD >> 32) % ranks).sort(stable=True)
+    choices = (keys[:, 0] * _SPREAD >> 32) % len(among)
+    owners, order = torch.tensor(among, device="cpu")[choices].sort(stable=True)
     counts = owners.bincount(minlength=ranks)
     longest = int(_with_all_ranks("all_reduce_max", counts.max()))
     places = owners * longest + torch.arange(len(owners)) - (counts.cumsum(0) - counts)[owners]
@@ -234,7 +241,7 @@ def _infer_norm(op: SharedGradientNorm) -> tuple[TensorSpec]:
 
 
 def _clamp_effects(op: ClampGradients) -> Effects:
-    return Effects(writes=[*gradients_of(*op.tables), *[RANKS] * op.is_shared])
+    return Effects(writes=[*gradients_of(*op.tables), *[RANKS] * bool(op.owners)])
 
 
 (

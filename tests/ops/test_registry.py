@@ -77,7 +77,7 @@ EXAMPLES = [
     (MergedRecords(BOTH, ((1, 2), (1, 2))), *[ROWS.view(4, 1, 3), IDS.view(4, 1)] * 2),
     (GradientNorms(BOTH),),
     (ClampGradients(BOTH, -0.5, 0.5),),
-    (ClampGradients(BOTH, None, 0.5, True),),
+    (ClampGradients(BOTH, None, 0.5, (0,)),),
     (SharedGradientNorm(BOTH, 2.0, True),),
     (GradientRows("a"),),
     (ScaleGradients(BOTH), torch.tensor(0.5)),
