@@ -22,6 +22,7 @@ def _assume_it_runs(node: object) -> bool:
 # Raises RuntimeError for a leaf whose gradient `torch.autograd.grad` returns.
 will_run_node = optional("torch._C:_will_engine_execute_node", _assume_it_runs)
 is_under_torch_func = optional("torch._C:_are_functorch_transforms_active")
+is_vmapped = optional("torch._C._functorch:is_batchedtensor", lambda tensor: False)
 
 # The tensor that a view looks into, or None. Where torch does not say, a caller who modifies an
 # op's output in place may get torch's error about views.

@@ -60,7 +60,8 @@ def _reopen(address: str, token: str, uid: str) -> Table:
 def _reduce(table: Table) -> Any:
     if table in _servers:
         return _reopen, (*_servers[table], table._handle.uid)
-    return table.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+    # As bytes: torch would send its tensors as shared memory, and free that before it arrives.
+    return pickle.loads, (pickle.dumps(table),)
 
 
 # As for torch's shared tensors, multiprocessing sends the table itself, and other pickles a copy.

@@ -11,13 +11,14 @@ from ...core.torch_private.compiler import hidden_from_compile
 from ...core.torch_private.training import use_foreach_with
 from ...store.gradients import frozen
 from ..distributed.processes import share_with_children
+from ..distributed.sharded_tensors import is_sharded
 from ..table import Table
 from ..tracing.context import run_eagerly
-from .callers import Caller, caller_in, refuse_checkpoint_helpers
+from .callers import PROGRAMS, Caller, caller_in, refuse_checkpoint_helpers
 from .links import Link
 from .views import assign, view_of
 
-_BLIND = (Caller.OPTIMIZER, Caller.LIBRARY, Caller.CHECKPOINT, Caller.FSDP)
+_BLIND = (Caller.OPTIMIZER, Caller.LIBRARY, Caller.CHECKPOINT, Caller.CANNOT_TAKE_EMPTY)
 
 
 class Anchored:
@@ -32,8 +33,11 @@ class Anchored:
         caller, link = caller_in(sys._getframe(1)), self._link
         if caller in _BLIND:
             if caller is Caller.OPTIMIZER:
+                # torch's checkpoints expect optimizer state for every parameter that is trained.
+                if own is None and link.is_sharded and self.requires_grad:
+                    own = self.grad = torch.zeros_like(self)
                 link.note_use(own)
-            return None if caller is Caller.FSDP else own  # which cannot reduce an empty one
+            return None if caller is Caller.CANNOT_TAKE_EMPTY else own
         is_absent = own is None and not link.may_have_gradient(self)
         return None if is_absent else view_of(link, self, own, caller)
 
@@ -52,6 +56,12 @@ class Anchored:
             self._link.caller, self._link.own = caller, super().grad  # type: ignore[misc]
             value = assign(self._link, value)
         super(Anchored, type(self)).grad.__set__(self, value)  # type: ignore[misc]
+
+    def register_hook(self: Any, hook: Any) -> Any:
+        if caller_in(sys._getframe(1)) in PROGRAMS:
+            remedy = "hook the module's output, or change the gradients after backward"
+            self._link.fall_short("a hook on a parameter's gradient", remedy)
+        return super().register_hook(hook)  # type: ignore[misc]
 
     def share_memory_(self: Any) -> Any:
         share_with_children(self._link.tables)
@@ -100,12 +110,12 @@ def adopt(anchor: torch.Tensor, tables: Iterable[Table], is_copy: bool = False) 
     """Changes its class, since torch and its optimizers know a parameter by its identity."""
     if type(anchor) in (torch.nn.Parameter, Anchor, CopiedAnchor):
         anchor.__class__ = CopiedAnchor if is_copy else Anchor
-    elif hasattr(anchor, "device_mesh") and not isinstance(anchor, Anchored):
+    elif is_sharded(anchor) and not isinstance(anchor, Anchored):
         anchor.__class__ = _anchored(type(anchor))
     if isinstance(anchor, Anchored):
         tables = tuple(tables)
         if tables_of(anchor) != tables:
-            anchor._link = Link(tables, is_strict=False)
+            anchor._link = Link(tables, is_strict=False, is_sharded=is_sharded(anchor))
 
 
 def tables_of(tensor: torch.Tensor) -> tuple[Table, ...]:

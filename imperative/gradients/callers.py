@@ -16,13 +16,17 @@ from ...core.errors import InvalidArgumentError
 class Caller(enum.Enum):
     PROGRAM = enum.auto()
     CLIPPING = enum.auto()  # torch's, which every rank calls
+    CLIPPING_PROGRAM = enum.auto()  # such as accelerate's, which measures and scales in two calls
     SCALER = enum.auto()
     ZERO_GRAD = enum.auto()  # a module's
     OPTIMIZER = enum.auto()
     CHECKPOINT = enum.auto()
-    FSDP = enum.auto()
+    CANNOT_TAKE_EMPTY = enum.auto()
     LIBRARY = enum.auto()  # the rest of torch, and Sparseloom
 
+
+PROGRAMS = (Caller.PROGRAM, Caller.CLIPPING_PROGRAM)
+CLIPPERS = (Caller.CLIPPING, Caller.CLIPPING_PROGRAM)
 
 _PACKAGE = __name__.partition(".")[0]
 _MODULES = {
@@ -32,6 +36,7 @@ _MODULES = {
     "torch.distributed.checkpoint.state_dict": Caller.CHECKPOINT,
     f"{_PACKAGE}.imperative.tracing.optimizers": Caller.OPTIMIZER,
 }
+_FAIL_ON_EMPTY = ("torch.distributed.fsdp.", "torch.optim._adafactor")
 _LIBRARIES = ("torch", _PACKAGE)
 _INLINE = ("<listcomp>", "<genexpr>", "<setcomp>", "<dictcomp>")
 _MOST_KNOWN = 4096
@@ -56,14 +61,16 @@ def _classify(frame: FrameType) -> Caller:
     # `torch.compile` goes on in a function with more arguments, and a longer name.
     is_method = "self" in code.co_varnames[: code.co_argcount]
     owner = frame.f_locals.get("self") if is_method else None
+    if module.startswith(_FAIL_ON_EMPTY) and module not in _MODULES:
+        return Caller.CANNOT_TAKE_EMPTY
     if isinstance(owner, torch.optim.Optimizer):
         return Caller.OPTIMIZER
     if isinstance(owner, torch.nn.Module) and "zero_grad" in code.co_name:
         return Caller.ZERO_GRAD
-    if module.startswith("torch.distributed.fsdp.") and module not in _MODULES:
-        return Caller.FSDP
-    is_library = module.partition(".")[0] in _LIBRARIES
-    return _MODULES.get(module, Caller.LIBRARY if is_library else Caller.PROGRAM)
+    if module.partition(".")[0] in _LIBRARIES:
+        return _MODULES.get(module, Caller.LIBRARY)
+    clips = "clip_grad" in code.co_name or "clip_grads_with_norm_" in code.co_names
+    return Caller.CLIPPING_PROGRAM if clips else Caller.PROGRAM
 
 
 def refuse_checkpoint_helpers(caller: Caller) -> None:

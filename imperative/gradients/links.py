@@ -19,9 +19,10 @@ from ...ops.optim.clipping import (
     is_counted,
 )
 from ...ops.optim.sparse_step import DiscardGradients
+from ..distributed.sharded_tensors import gathered
 from ..table import Table, references
 from . import together
-from .callers import Caller
+from .callers import CLIPPERS, PROGRAMS, Caller
 
 _routes = itertools.count(1)
 
@@ -39,12 +40,14 @@ class Link:
     `model.parameters()` for ends that concern only the dense weights.
     """
 
-    def __init__(self, tables: tuple[Table, ...], is_strict: bool) -> None:
+    def __init__(
+        self, tables: tuple[Table, ...], is_strict: bool, is_sharded: bool = False
+    ) -> None:
+        self.is_sharded = is_sharded  # by FSDP, under which every norm needs all ranks
         self.tables, self.is_strict, self.route = tables, is_strict, next(_routes)
         # As of the latest use of `.grad`: who it was, and the anchor's own empty gradient.
         self.caller = Caller.PROGRAM
         self.own: torch.Tensor | None = None
-        self.is_sharded = False
         # Of a stand-in: its optimizer's record of what `GradScaler` has found.
         self.overflow: Any = None
         self._used: tuple[torch.Tensor, int] | None = None
@@ -64,7 +67,7 @@ class Link:
     def clear(self) -> None:
         # A loop that updates the dense weights and clears as it goes, with the sparse step to come.
         used, own = self._used, self.own
-        if self.caller is Caller.PROGRAM and used and used[0] is own and used[1] == version_of(own):
+        if self.caller in PROGRAMS and used and used[0] is own and used[1] == version_of(own):
             return
         apply(self._discard)
 
@@ -79,7 +82,7 @@ class Link:
         joint = [table for table in self.tables if is_joint(table)]
         if self.is_strict or not joint:
             return self.tables
-        is_on_all_ranks = self.caller is Caller.CLIPPING or self.is_sharded
+        is_on_all_ranks = self.caller in CLIPPERS or self.is_sharded
         if is_on_all_ranks and all(table._handle.is_synchronous for table in joint):
             return self.tables
         self.fall_short(
@@ -133,8 +136,7 @@ def scale(links: Sequence[Link], factor: Any) -> None:
     pairs = [(table, link.route) for link in links for table in _to_scale(link, factor)]
     if not isinstance(factor, torch.Tensor):
         factor = torch.tensor(float(factor), device="cpu")
-    elif hasattr(factor, "full_tensor"):
-        factor = factor.full_tensor()
+    factor = gathered(factor)
     if pairs:
         tables, routes = zip(*pairs, strict=True)
         apply(ScaleGradients(references(tables), routes), factor.detach().reshape(()).float())
@@ -142,7 +144,7 @@ def scale(links: Sequence[Link], factor: Any) -> None:
 
 def _to_scale(link: Link, factor: Any) -> Sequence[Table]:
     job = joined_job()
-    is_by_hand = not link.is_strict and link.caller is Caller.PROGRAM
+    is_by_hand = not link.is_strict and link.caller in PROGRAMS
     averages = job is not None and isinstance(factor, float) and factor == 1 / job.size
     if not (is_by_hand and averages and any(map(is_joint, link.tables))):
         return link.tables

@@ -100,7 +100,7 @@ use_foreach_with(GradientView)
 def view_of(
     link: Link, owner: torch.Tensor, own: torch.Tensor | None, caller: Caller
 ) -> torch.Tensor:
-    link.caller, link.own, link.is_sharded = caller, own, hasattr(owner, "device_mesh")
+    link.caller, link.own = caller, own
     view = placeholder(GradientView, int(link.is_strict), owner.dtype)
     view._link, view._owner, view._own = link, owner, own
     return view

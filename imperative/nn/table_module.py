@@ -1,8 +1,9 @@
 """The base of modules that look up tables."""
 
 import functools
+import warnings
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
@@ -11,6 +12,7 @@ from ...core.dispatch import apply, is_recording
 from ...core.errors import InvalidArgumentError, PeerLostError, TraceError
 from ...core.limits import MAX_DIM
 from ...core.op_def import OpDef
+from ...core.torch_private.autograd import is_vmapped
 from ...core.torch_private.training import ModuleWithOwnKeys
 from ...ops import PooledLookup
 from ...store.kernels.bags import MODES
@@ -33,8 +35,8 @@ class TableModule(ModuleWithOwnKeys):
     through it, freezing it freezes them, its `.grad` is theirs, and its dtype is the output's."""
 
     _own_keys = (*KEYS, "tables")
-    # The distinct tables, as the anchor has them.
-    _anchored: tuple[Table, ...] = ()
+    # The anchor that it has last linked to its tables. torch may put another in its place.
+    _linked: torch.Tensor | None = None
     # Those that it has made, by prefix, each with whether its seed was drawn. None in old pickles.
     _made: dict[str, bool] | None = None
     _watch: CopyWatch | None = None
@@ -55,14 +57,14 @@ class TableModule(ModuleWithOwnKeys):
             )
         self.__dict__.pop("_kept_ops", None)  # they would keep a replaced table alive
         super().__setattr__(name, value)
-        if name in ("table", "_tables") or (name == "anchor" and self._anchored):
+        if name in ("table", "_tables") or (name == "anchor" and self._linked is not None):
             self._link_anchor()
 
     def __getstate__(self) -> dict[str, Any]:
         if self._watch is not None:
             self._watch.check()
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
-        return {name: each for name, each in state.items() if name not in ("_anchored", "_watch")}
+        return {name: each for name, each in state.items() if name not in ("_linked", "_watch")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
@@ -74,12 +76,34 @@ class TableModule(ModuleWithOwnKeys):
         return type(self).__module__ == __name__.partition(".")[0]
 
     def _link_anchor(self) -> None:
-        tables = vars(self)["_anchored"] = (*self._tables_by_prefix().values(),)
-        adopt(self.anchor, tables, is_copy=self._watch is not None)
+        vars(self)["_linked"] = self.anchor
+        adopt(self.anchor, self._tables_by_prefix().values(), is_copy=self._watch is not None)
         if self._watch is not None:
             self._watch.restart()
 
     _after_conversion = _link_anchor
+
+    def _meet(self, anchor: torch.Tensor) -> None:
+        """Another tensor has been swapped in for the anchor, and tables do not come with it."""
+        theirs, own = tables_of(anchor), (*self._tables_by_prefix().values(),)
+        if theirs not in ((), own) or (not theirs and is_vmapped(anchor)):
+            raise InvalidArgumentError(
+                "this module has been given another module's anchor, as by functional_call, but "
+                "tables do not come with the parameters; call that other module"
+            )
+        if isinstance(anchor, torch.nn.Parameter):
+            adopt(anchor, own)
+        else:
+            warnings.warn(
+                "this module's parameters have been swapped for plain tensors, as by "
+                "functional_call or the first FSDP. It still looks up its own present rows, and "
+                "their gradients are out of reach of the model's zero_grad and of clipping",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise TraceError("torch.jit.script cannot take tables; use sl.trace or sl.export")
 
     def reset_parameters(self) -> None:
         """Empty the tables that this module has made, and draw new seeds unless it was given one.
@@ -117,6 +141,8 @@ class TableModule(ModuleWithOwnKeys):
         if self._watch is not None and (self._is_averaged or not _is_traced()):
             self._watch.check()
         anchor, tables = self.anchor, self._feature_tables()
+        if not _is_traced() and anchor is not self._linked:
+            self._meet(anchor)
         frozen = not anchor.requires_grad
         weights_grad = len(bags) == 3 and bags[2].requires_grad and torch.is_grad_enabled()
         distinct_rows = weights_grad
@@ -128,11 +154,6 @@ class TableModule(ModuleWithOwnKeys):
             pooled = torch.ops.sparseloom.pooled_lookup(anchor, list(bags), keys, *settings)[0]
         elif torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
             raise TraceError("torch.jit.trace would freeze this lookup's result; use sl.trace")
-        elif (linked := tables_of(anchor)) and linked != self._anchored:
-            raise InvalidArgumentError(
-                "this module has been given another module's anchor, as by functional_call, but "
-                "tables do not come with the parameters; call that other module"
-            )
         elif anchor.is_meta:
             shape: Any = PooledLookup(references(tables), *settings).pooled_shape(bags)
             pooled = anchor.sum().float().expand(shape).contiguous()

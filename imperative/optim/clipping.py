@@ -9,6 +9,7 @@ from ...core.checks import check_float
 from ...core.dispatch import apply
 from ...core.errors import InvalidArgumentError
 from ...ops.optim.clipping import GradientNorms, ScaleGradients
+from ..distributed.sharded_tensors import gathered
 from ..gradients import together
 from ..nn.table_module import tables_in
 from ..table import references
@@ -46,9 +47,7 @@ def clip_grad_norm_(
         raise InvalidArgumentError("norm_type must be above 0, got 0")
     weights = [each for each in model.parameters() if each.grad is not None and each.numel()]
     grads = [each.grad for each in weights if each.grad is not None]
-    dense = torch.nn.utils.get_total_norm(grads, norm_type).float()
-    if hasattr(dense, "full_tensor"):  # under FSDP
-        dense = dense.full_tensor()
+    dense = gathered(torch.nn.utils.get_total_norm(grads, norm_type)).float()
     if (job := joined_job()) is None or job.size == 1:
         (norms,) = apply(GradientNorms(tables, norm_type))
     else:

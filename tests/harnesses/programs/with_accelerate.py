@@ -9,7 +9,7 @@ optimizers = [combined(net)] if options["combined"] else optimizers_of(net)
 schedule = torch.optim.lr_scheduler.ExponentialLR(optimizers[-1], 1.0)
 model, schedule, *optimizers = accelerator.prepare(net, schedule, *optimizers)
 start = 0
-if (folder / "saved").exists():
+if (folder / "step").exists():
     accelerator.load_state(folder / "saved")
     start = int((folder / "step").read_text())
 for ids in batches(accelerator.process_index, accelerator.num_processes)[start:stop]:

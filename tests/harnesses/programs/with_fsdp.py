@@ -15,6 +15,7 @@ for module in [*net.children(), net] if options.get("nested") else [net]:
     fully_shard(module, mesh=mesh)
 optimizer = combined(net)
 dense, sparse = optimizer.optimizers
+dense.param_groups[0]["foreach"] = way != "objects"  # as on a GPU
 CLIPS = {
     "model": lambda: by_norm(net.parameters()),
     "groups": lambda: by_norm(in_groups(optimizer)),

@@ -12,7 +12,7 @@ from recipe import Net, arguments, batches, combined, leave_weights, loss_of
 
 import sparseloom as sl
 
-folder, stop, options = arguments()
+folder, stop, _ = arguments()
 
 
 def work():
@@ -27,7 +27,7 @@ def work():
     for step, ids in list(enumerate(batches(rank, 2), 1))[start:stop]:
         optimizer.zero_grad()
         loss_of(model, ids).backward()
-        if (step, start, rank) == (6, 0, options["victim"]):
+        if (step, start, rank) == (6, 0, 0):  # the rank that started the servers
             time.sleep(2)  # for Ray to take note of the checkpoint
             os.kill(os.getpid(), signal.SIGKILL)
         optimizer.step()

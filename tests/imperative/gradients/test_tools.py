@@ -328,3 +328,16 @@ def test_a_copied_or_converted_model_measures_its_own_tables(remake):
     module = remake(sl.Embedding(4))
     module([1, 2, 2]).sum().backward()
     assert utils.get_total_norm(grads(module.parameters())).item() == pytest.approx(20**0.5)
+
+
+def test_a_hook_on_every_parameter_is_told_what_it_misses():
+    with pytest.warns(RuntimeWarning, match="a hook on a parameter's gradient leaves out"):
+        sl.Embedding(4).anchor.register_hook(torch.sign)
+
+
+def test_an_optimizer_that_divides_by_a_weights_size_passes_over_the_anchor():
+    model = Model()
+    before = model.head.weight.clone()
+    model(random_ids(4)).backward()
+    torch.optim.Adafactor(model.parameters()).step()
+    assert not torch.equal(model.head.weight, before)

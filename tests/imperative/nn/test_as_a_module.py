@@ -2,7 +2,9 @@
 
 import copy
 import gc
+import pickle
 import weakref
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import torch
@@ -112,7 +114,22 @@ def test_functional_call_never_mixes_one_models_weights_with_anothers_rows():
         functional_call(model, dict(other.named_parameters()), ids)
     with refused("swapped in by functional_call"):
         functional_call(model, other.state_dict(), ids)
-    assert torch.nn.utils.parameters_to_vector(model.parameters()).shape == (5,)
+    stacked = torch.func.stack_module_state([model, other])
+    with refused("another module's anchor"):
+        torch.vmap(lambda state: functional_call(model, state, ids))(stacked)
+    with pytest.warns(RuntimeWarning, match="still looks up its own present rows"):
+        functional_call(model, {n: each.detach() for n, each in other.named_parameters()}, ids)
+
+
+def test_scripting_is_refused():
+    with pytest.raises(sl.TraceError, match="torch.jit.script cannot take tables"):
+        torch.jit.script(Model())
+
+
+def test_multiprocessing_sends_a_copy_of_a_table_that_is_not_in_shared_memory():
+    net = trained()[0]
+    copied = pickle.loads(ForkingPickler.dumps(net.features))
+    assert_equal(copied.state_dict(), net.features.state_dict())
 
 
 @pytest.mark.parametrize("start", ["fork", "spawn"])
