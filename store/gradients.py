@@ -3,7 +3,6 @@
 import functools
 import math
 import threading
-import weakref
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -179,7 +178,7 @@ def _whole_lines(size: int) -> int:
 
 
 # These take no gradient, since their optimizer's parameters have been frozen.
-frozen: "weakref.WeakSet[GradientBuffer]" = weakref.WeakSet()
+frozen: set[GradientBuffer] = set()
 
 
 class Gradients:

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import weakref
 from collections.abc import Iterable
 from typing import Any, Self, cast
 
@@ -133,7 +134,9 @@ class StandIn(torch.Tensor):
     @classmethod
     def of(cls, link: Link) -> Self:
         stand_in = torch.zeros(1, dtype=torch.float32, device="cpu").as_subclass(cls)
-        stand_in._link, stand_in.requires_grad = link, True
+        stand_in._link, gradient = link, link.tables[0]._handle.gradient
+        frozen.discard(gradient)
+        weakref.finalize(link, frozen.discard, gradient).atexit = False
         return stand_in
 
     @property

@@ -138,10 +138,11 @@ class TableModule(ModuleWithOwnKeys):
         return table
 
     def _pool(self, *bags: torch.Tensor) -> torch.Tensor:
-        if self._watch is not None and (self._is_averaged or not _is_traced()):
+        is_compiling = torch.compiler.is_compiling()
+        if self._watch is not None and (self._is_averaged or not (is_compiling or is_recording())):
             self._watch.check()
         anchor, tables = self.anchor, self._feature_tables()
-        if not _is_traced() and anchor is not self._linked:
+        if not is_compiling and anchor is not self._linked and not is_recording():
             self._meet(anchor)
         frozen = not anchor.requires_grad
         weights_grad = len(bags) == 3 and bags[2].requires_grad and torch.is_grad_enabled()
@@ -149,7 +150,7 @@ class TableModule(ModuleWithOwnKeys):
         trains = self.training and not frozen and torch.is_grad_enabled()
         settings = (self.mode, self.padding_id, frozen, weights_grad, distinct_rows, trains)
         pooled: torch.Tensor
-        if torch.compiler.is_dynamo_compiling():
+        if is_compiling and torch.compiler.is_dynamo_compiling():
             keys = [table._handle.key for table in tables]
             pooled = torch.ops.sparseloom.pooled_lookup(anchor, list(bags), keys, *settings)[0]
         elif torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
@@ -203,10 +204,6 @@ class TableModule(ModuleWithOwnKeys):
         state_dict[prefix + "anchor"] = anchor
         super()._load_from_state_dict(state_dict, prefix, metadata, strict, missing, *rest)
         self._link_anchor()
-
-
-def _is_traced() -> bool:
-    return torch.compiler.is_compiling() or is_recording()
 
 
 def _count_rows(tables: Iterable[Table]) -> str:

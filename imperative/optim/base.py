@@ -211,13 +211,14 @@ class SparseOptimizer(LeanOptimizer, JoinableOptimizer):
             raise
 
     def _step(self, skip: bool) -> None:
-        if not torch.compiler.is_compiling():
+        is_compiling = torch.compiler.is_compiling()
+        if not is_compiling:
             self._prepare_step()
         if capture := current_capture():
             capture.begin_step(self)
             capture.watch_value(lambda: [group["maximize"] for group in self.param_groups])
             inputs = [capture.read_on_each_call(self._rates)]
-        elif torch.compiler.is_compiling():  # torch 2.11 cannot compile the assignment below
+        elif is_compiling:  # torch 2.11 cannot compile the assignment below
             inputs = [torch.tensor(self._rates(), dtype=torch.float64, device="cpu")]
         else:
             if (rates := self._rates()) != self._last_rates[0]:
