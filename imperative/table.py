@@ -49,6 +49,7 @@ class Table:
     _reference: TableReference
     # Of a deep copy, until the program itself writes to it: see `nn/copies.py`.
     _original: "weakref.ref[Table] | None" = None
+    _before_reading: "weakref.WeakMethod[Any] | None" = None
 
     def __init__(self, *arguments: object, **options: object) -> None:
         raise InvalidArgumentError("make a table with Store().create_table(name, dim)")
@@ -183,6 +184,7 @@ class Table:
         Returns:
             All ids, sorted as signed int64, and their float32 rows.
         """
+        self._bring_up_to_date()
         ids, rows = apply(TableItems(self._reference))
         return ids, rows
 
@@ -195,6 +197,7 @@ class Table:
         Returns:
             An iterator of `(ids, rows)`, in any order.
         """
+        self._bring_up_to_date()
         return _scan(TableScan(self._reference, check_int("size", size, 1, 2**63 - 1)))
 
     def stats(self) -> dict[str, Any]:
@@ -210,6 +213,7 @@ class Table:
 
     def __len__(self) -> int:
         refuse_in_trace("counting a table's rows")
+        self._bring_up_to_date()
         return len(self._handle.settled())
 
     def __bool__(self) -> bool:
@@ -229,12 +233,14 @@ class Table:
 
     def __deepcopy__(self, memo: Any) -> "Table":
         refuse_in_trace("copying a table")
+        self._bring_up_to_date()
         copy = embedded_copy(self._handle.settled(), as_new=True)
         table = table_for(TableHandle(copy, is_private=True))
         table._original = weakref.ref(self)
         return table
 
     def __getstate__(self) -> dict[str, Any]:
+        self._bring_up_to_date()
         table = as_embedded(self._handle.settled())
         own = TableReference(TableHandle(table))
         with locked([table]):
@@ -264,6 +270,11 @@ class Table:
     def _bind(self, handle: TableHandle) -> None:
         self._handle, self._reference = handle, TableReference(handle)
         _tables[handle] = self
+
+    def _bring_up_to_date(self) -> None:
+        """Not for a lookup, with which a program may be averaging the rows itself."""
+        if self._before_reading is not None and (check := self._before_reading()):
+            check()
 
     def _forget_original(self) -> None:
         if self._original is not None:

@@ -37,7 +37,7 @@ class Notes:
     is_unscaled: bool = False
     # For each factor, how often it has come through each of those tensors.
     scalings: dict[float, Counter[int]] = field(default_factory=dict)
-    measured_through: int = 0
+    measured_through: dict[bool, int] = field(default_factory=dict)
 
 
 class GradientBuffer:

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import warnings
 import weakref
 from collections.abc import Iterable
 from typing import Any, Self, cast
@@ -81,12 +82,9 @@ class Anchor(Anchored, torch.nn.Parameter):
         vars(plain).update({name: each for name, each in vars(self).items() if name != "_link"})
         return plain.__reduce_ex__(protocol)
 
-
-class CopiedAnchor(Anchor):
-    """Also counts the writes that go through `.data`; see `nn/copies.py`."""
-
     @property
     def data(self) -> torch.Tensor:
+        """Writes through it count as the anchor's; see `nn/copies.py`."""
         return self.detach()
 
     @data.setter
@@ -96,7 +94,6 @@ class CopiedAnchor(Anchor):
 
 
 use_foreach_with(Anchor)
-use_foreach_with(CopiedAnchor)
 
 
 @functools.cache
@@ -107,10 +104,10 @@ def _anchored(kind: type) -> type:
     return anchored
 
 
-def adopt(anchor: torch.Tensor, tables: Iterable[Table], is_copy: bool = False) -> None:
+def adopt(anchor: torch.Tensor, tables: Iterable[Table]) -> None:
     """Changes its class, since torch and its optimizers know a parameter by its identity."""
-    if type(anchor) in (torch.nn.Parameter, Anchor, CopiedAnchor):
-        anchor.__class__ = CopiedAnchor if is_copy else Anchor
+    if type(anchor) is torch.nn.Parameter:
+        anchor.__class__ = Anchor
     elif is_sharded(anchor) and not isinstance(anchor, Anchored):
         anchor.__class__ = _anchored(type(anchor))
     if isinstance(anchor, Anchored):
@@ -163,6 +160,15 @@ class StandIn(torch.Tensor):
     @requires_grad.setter
     @hidden_from_compile
     def requires_grad(self, value: bool) -> None:
+        if not self._link.overflow.is_combined:
+            if not value:
+                warnings.warn(
+                    "this does not freeze a sparse optimizer's tables, unless it is part of a "
+                    "CombinedOptimizer; call requires_grad_(False) on their module",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
+            return
         run_eagerly("freezes or thaws a sparse optimizer's parameters; do that outside")
         (frozen.discard if value else frozen.add)(self._link.tables[0]._handle.gradient)
 

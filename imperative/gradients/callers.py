@@ -6,6 +6,7 @@ torch has no hook that tells them apart. So this module, and no other, looks at 
 """
 
 import enum
+import math
 from types import CodeType, FrameType
 
 import torch
@@ -39,7 +40,7 @@ _MODULES = {
 _FAIL_ON_EMPTY = ("torch.distributed.fsdp.", "torch.optim._adafactor")
 _LIBRARIES = ("torch", _PACKAGE)
 _INLINE = ("<listcomp>", "<genexpr>", "<setcomp>", "<dictcomp>")
-_MOST_KNOWN = 4096
+_MOST_KNOWN, _MOST_HELPERS = 4096, 3
 
 # By the code's id, since hashing code is slow, and fails for what `torch.compile` generates.
 _known: dict[int, tuple[Caller, CodeType]] = {}
@@ -48,6 +49,28 @@ _known: dict[int, tuple[Caller, CodeType]] = {}
 def caller_in(frame: FrameType) -> Caller:
     while frame.f_code.co_name in _INLINE and frame.f_back is not None:
         frame = frame.f_back
+    caller = _known_caller(frame)
+    # With no limit it only measures, which one rank may do alone.
+    if caller in CLIPPERS and frame.f_locals.get("max_norm") == math.inf:
+        return Caller.PROGRAM
+    return Caller.OPTIMIZER if caller is Caller.PROGRAM and _helps_optimizer(frame) else caller
+
+
+def _helps_optimizer(frame: FrameType) -> bool:
+    """Whether an optimizer has called it, and not as a part of its closure."""
+    for _ in range(_MOST_HELPERS):
+        called, outer = frame, frame.f_back
+        if outer is None or (caller := _known_caller(frame := outer)) is Caller.LIBRARY:
+            return False
+        if caller is Caller.OPTIMIZER:
+            closure = frame.f_locals.get("closure")
+            is_closure = getattr(closure, "__code__", called.f_code) is called.f_code
+            is_beside = called.f_globals is frame.f_globals
+            return closure is None or (is_beside and not is_closure)
+    return False
+
+
+def _known_caller(frame: FrameType) -> Caller:
     known = _known.get(id(frame.f_code))
     if known is None:
         if len(_known) > _MOST_KNOWN:
@@ -69,7 +92,7 @@ def _classify(frame: FrameType) -> Caller:
         return Caller.ZERO_GRAD
     if module.partition(".")[0] in _LIBRARIES:
         return _MODULES.get(module, Caller.LIBRARY)
-    clips = "clip_grad" in code.co_name or "clip_grads_with_norm_" in code.co_names
+    clips = "clip_grads_with_norm_" in code.co_names
     return Caller.CLIPPING_PROGRAM if clips else Caller.PROGRAM
 
 
@@ -80,3 +103,10 @@ def refuse_checkpoint_helpers(caller: Caller) -> None:
             "state after parameters, which tables are not. Put this optimizer itself into the dict "
             "that you save and load, and load with planner=sl.LoadPlanner()"
         )
+
+
+def joinables_around(frame: FrameType | None) -> list[object]:
+    """The list of the `Join` that is being made, which does not tell its members of each other."""
+    while frame is not None and frame.f_code.co_name in _INLINE:
+        frame = frame.f_back
+    return [] if frame is None else list(frame.f_locals.get("joinables", ()))

@@ -50,6 +50,10 @@ class Link:
         self.own: torch.Tensor | None = None
         # Of a stand-in: its optimizer's record of what `GradScaler` has found.
         self.overflow: Any = None
+        # The program updates the dense weights itself, so its edits of `.grad` are meant for those.
+        self.updates_by_hand = False
+        # What it has done to the tables since the last backward pass, until that was known.
+        self._by_hand: tuple[Any, float] = None, 1.0
         self._used: tuple[torch.Tensor, int] | None = None
         self._discard = DiscardGradients(references(tables))
 
@@ -64,11 +68,33 @@ class Link:
         if own is not None and HAS_VERSIONS and not own.is_inference():
             self._used = own, version_of(own)
 
+    def note_update_by_hand(self) -> None:
+        if self.updates_by_hand or self.is_strict:
+            return
+        self.updates_by_hand, (own, factor) = True, self._by_hand
+        if own is self.own and factor not in (0, 1):
+            apply(ScaleGradients(references(self.tables)), torch.tensor(1 / factor, device="cpu"))
+        if own is self.own and own is not None and factor == 0:
+            warnings.warn(
+                "this loop clears a gradient before it updates the weight with it, and so has "
+                "cleared the tables' for this step. From now on it leaves them alone",
+                RuntimeWarning,
+                stacklevel=5,
+            )
+
+    def note_by_hand(self, factor: Any) -> None:
+        if self.caller in PROGRAMS and isinstance(factor, (int, float)):
+            own, before = self._by_hand
+            self._by_hand = self.own, factor * (before if own is self.own else 1)
+
     def clear(self) -> None:
         # A loop that updates the dense weights and clears as it goes, with the sparse step to come.
         used, own = self._used, self.own
-        if self.caller in PROGRAMS and used and used[0] is own and used[1] == version_of(own):
+        was_used = used is not None and used[0] is own and used[1] == version_of(own)
+        if self.caller in PROGRAMS and (was_used or self.updates_by_hand):
             return
+        self._by_hand = None, 1.0
+        self.note_by_hand(0.0)
         apply(self._discard)
 
     def fall_short(self, what: str, remedy: str) -> None:
@@ -77,9 +103,14 @@ class Link:
             raise InvalidArgumentError(f"{what} cannot reach the table {names}; {remedy}")
         warnings.warn(f"{what} leaves out the tables {names}; {remedy}", RuntimeWarning, 5)
 
-    def reachable(self, what: str) -> Sequence[Table]:
-        """The tables for a call that, in a job, needs the other ranks."""
+    def reachable(self, what: str, is_change: bool = True) -> Sequence[Table]:
+        """The tables that this call is meant for. In a job, one rank may be logging alone, or the
+        program averaging the dense gradients itself."""
         joint = [table for table in self.tables if is_joint(table)]
+        if is_change and self.updates_by_hand and self.caller in PROGRAMS:
+            remedy = "since this program updates its weights by hand. Use sl.clip_grad_norm_"
+            self.fall_short(what, remedy + ", or scale the loss")
+            return ()
         if self.is_strict or not joint:
             return self.tables
         is_on_all_ranks = self.caller in CLIPPERS or self.is_sharded
@@ -87,13 +118,14 @@ class Link:
             return self.tables
         self.fall_short(
             f"in a job, {what} through the model's parameters",
-            "on every rank, use sl.clip_grad_norm_, or the sparse optimizer's param_groups",
+            "their step averages them by itself. To clip or measure them, call on every rank "
+            "sl.clip_grad_norm_, or use the sparse optimizer's param_groups",
         )
         return ()
 
-    def values(self) -> torch.Tensor | None:
+    def values(self, may_be_part: bool) -> torch.Tensor | None:
         """A flat copy of the gradients of the ids that have one. None if ranks share them."""
-        if any(map(is_joint, self.tables)):
+        if not may_be_part and any(map(is_joint, self.tables)):
             return None
         route = 0 if self.is_strict else self.route
         counted = [table for table in self.tables if is_counted(table._handle, route)]
@@ -105,9 +137,10 @@ def norms(links: Sequence[Link], norm_type: float, is_alone: bool) -> list[torch
     """One for each link, with each table in only one. `is_alone` may be one turn of a loop."""
     owners: dict[Table, Link] = {}
     for link in links:
-        for table in link.reachable("a norm"):
+        for table in link.reachable("a norm", is_change=False):
             owners.setdefault(table, link)
     route = links[0].route if is_alone and not links[0].is_strict else 0
+    route *= -1 if links[0].caller in CLIPPERS else 1
     joint = [table for table in owners if is_joint(table)]
     local = [table for table in owners if not is_joint(table)]
     found: dict[Table, torch.Tensor] = {}
@@ -133,26 +166,15 @@ def clear(links: Sequence[Link]) -> None:
 
 
 def scale(links: Sequence[Link], factor: Any) -> None:
-    pairs = [(table, link.route) for link in links for table in _to_scale(link, factor)]
+    pairs = [(table, link.route) for link in links for table in link.reachable("scaling")]
+    for link in links:
+        link.note_by_hand(factor)
     if not isinstance(factor, torch.Tensor):
         factor = torch.tensor(float(factor), device="cpu")
     factor = gathered(factor)
     if pairs:
         tables, routes = zip(*pairs, strict=True)
         apply(ScaleGradients(references(tables), routes), factor.detach().reshape(()).float())
-
-
-def _to_scale(link: Link, factor: Any) -> Sequence[Table]:
-    job = joined_job()
-    is_by_hand = not link.is_strict and link.caller in PROGRAMS
-    averages = job is not None and isinstance(factor, float) and factor == 1 / job.size
-    if not (is_by_hand and averages and any(map(is_joint, link.tables))):
-        return link.tables
-    link.fall_short(
-        "dividing gradients by the number of ranks",
-        "their step averages them by itself. To scale them as well, scale the loss",
-    )
-    return ()
 
 
 def clamp(links: Sequence[Link], low: float | None, high: float | None) -> None:

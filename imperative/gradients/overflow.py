@@ -34,7 +34,7 @@ class OverflowCheck:
         # Whether any rank overflowed, if `average_gradients` has told since the last step.
         self._anywhere: bool | None = None
         # Under a `CombinedOptimizer` the scaler leaves the step out, so ranks must agree before.
-        self.is_agreed_early = False
+        self.is_combined = False
 
     def link_to(self, table: Table) -> Link:
         self._gradients[table._handle.gradient] = None
@@ -110,6 +110,6 @@ def unscale(links: Sequence[Link], found_inf: torch.Tensor, inverse_scale: torch
         link.overflow._found_inf = found_inf
     if overflowed:
         found_inf.fill_(1)
-    early = [link.tables[0] for link in stand_ins if link.overflow.is_agreed_early]
+    early = [link.tables[0] for link in stand_ins if link.overflow.is_combined]
     if any(map(is_joint, early)):
         found_inf.copy_(together.largest(early, found_inf.reshape(())))

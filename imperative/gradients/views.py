@@ -12,7 +12,7 @@ from ...core.torch_private.pytree import tree_leaves, tree_map_only
 from ...core.torch_private.training import placeholder, scaler_check, use_foreach_with
 from ..tracing.context import run_eagerly
 from . import links as on_tables
-from .callers import Caller
+from .callers import PROGRAMS, Caller
 from .links import Link
 from .overflow import unscale
 
@@ -47,7 +47,12 @@ _MAPPING = {
     *("isfinite", "isnan", "isinf", "invert", "logical_not", "or", "logical_or", "and"),
     *("eq", "ne", "gt", "ge", "lt", "le", "clamp", "clip", *_CONVERTING),
 }
-_REDUCING = {"sum", "mean", "max", "amax", "min", "amin", "all", "any", "count_nonzero", "dot"}
+_REDUCING = {"sum", "mean", "max", "amax", "min", "amin", "all", "any", "count_nonzero"}
+_REDUCING |= {"dot", "matmul", "inner"}
+# A rank's own part answers these well enough, as it does for a dense gradient.
+_FINITENESS = {"isfinite", "isnan", "isinf"}
+# With a tensor of the anchor's shape, these are a dense update or keep its state.
+_UPDATING = {"add", "sub", "addcmul", "addcdiv", "lerp", "radd", "rsub"}
 _SYNONYMS = {"imul": "mul_", "idiv": "div_", "itruediv": "div_", "truediv": "div", "rmul": "mul"}
 _REMEDY = "its gradient can be measured, multiplied by a number, clamped and zeroed"
 
@@ -114,9 +119,15 @@ def assign(link: Link, value: torch.Tensor | None) -> torch.Tensor | None:
         link.clear()
     elif isinstance(value, _Reading) and value._link is link and value._edit is not None:
         value._edit()
-    elif link.is_strict:
-        link.fall_short("assigning to .grad", _REMEDY + " in place")
+    elif link.is_strict or link.caller in PROGRAMS:
+        _note_overwriting(link, "assigning to .grad")
     return value._plain if isinstance(value, _Standing) else value
+
+
+def _note_overwriting(link: Link, what: str) -> None:
+    """In a job, programs write all gradients back after averaging them in one flat tensor."""
+    if link.is_strict or not any(map(on_tables.is_joint, link.tables)):
+        link.fall_short(what, _REMEDY + " in place")
 
 
 def _name_of(func: Function) -> str:
@@ -200,8 +211,10 @@ def _edit(
     is_by_number = len(args) == 1 and _is_number(args[0]) and not options.get("rounding_mode")
     if name in ("mul_", "div_", "true_divide_") and is_by_number:
         return lambda: on_tables.scale(links, args[0] if name == "mul_" else _inverse(args[0]))
+    if name == "copy_" and isinstance(args[0], _Reading) and [args[0]._link] == list(links):
+        return args[0]._edit
     if name == "nan_to_num_":  # which changes no usable gradient; the step refuses any other
-        return lambda: None
+        return _nothing
     if name == "neg_":
         return lambda: on_tables.scale(links, -1.0)
     if name in ("clamp_", "clip_", "clamp_min_", "clamp_max_"):
@@ -220,59 +233,67 @@ def _before_writing(name: str, targets: Sequence[Any]) -> None:
     for each in targets:
         if isinstance(each, _Reading):
             each._measured, each._edit = each._plain, None
-        # Programs copy all gradients back after averaging them in one flat tensor.
-        elif isinstance(each, GradientView) and (each._link.is_strict or name != "copy_"):
+        elif isinstance(each, GradientView) and name == "copy_":
+            _note_overwriting(each._link, "`copy_`")
+        elif isinstance(each, GradientView):
             each._link.fall_short(f"`{name}`", _REMEDY)
 
 
 def _read(name: str, func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
-    read = [each for each in tree_leaves((args, kwargs)) if isinstance(each, _Standing)]
-    is_strict = any(each._link.is_strict for each in read)
-    if is_strict or name in _REDUCING | _NORMS:
+    leaves = tree_leaves((args, kwargs))
+    read = [each for each in leaves if isinstance(each, _Standing)]
+    others = [e for e in leaves if isinstance(e, torch.Tensor) and not isinstance(e, _Standing)]
+    if any(each._link.is_strict for each in read) or name in _REDUCING | _NORMS:
         run_eagerly(f"computes `{name}` of a table's gradient; only its norm can be traced")
-        values = {id(each): _values_of(each) for each in read}
-        for each in read:
-            if values[id(each)] is None:
-                values[id(each)] = each._plain
-                remedy = "on every rank, take norm() of the gradients in the optimizer's groups"
-                each._link.fall_short(f"in a job, `{name}`", remedy)
-        return _on(lambda each: values[id(each)], func, args, kwargs)
+        if values := _values_for(name, read, others):
+            return _on(lambda each: values[id(each)], func, args, kwargs)
+        remedy = "take norm() of each gradient in the optimizer's groups, in a job on every rank"
+        read[0]._link.fall_short(f"this use of `{name}`", remedy)
     result = _on_plain(func, args, kwargs)
-    if name not in _MAPPING or not isinstance(result, torch.Tensor):
+    is_own = bool(args) and isinstance(args[0], GradientView) and name.endswith("_")
+    if name.removesuffix("_") in _UPDATING and not is_own and not all(e.numel() for e in others):
         for each in read:
-            each._link.note_use(each._link.own)
+            each._link.note_update_by_hand()
+    if name not in _MAPPING or not isinstance(result, torch.Tensor):
         return result
-    return _reading(result, read, name, func, args, kwargs)
-
-
-def _values_of(tensor: _Standing) -> torch.Tensor | None:
-    if isinstance(tensor, _Reading):
-        return tensor._measured
-    values = tensor._link.values()
-    return None if values is None else values.to(tensor._plain.device, tensor._plain.dtype)
-
-
-def _reading(
-    plain: torch.Tensor, read: list[_Standing], name: str, func: Function, args: Any, kwargs: Any
-) -> torch.Tensor:
-    if plain.numel():
-        run_eagerly("joins the gradients of tables with dense ones; use sl.average_gradients")
-    reading = (
-        plain.as_subclass(_Reading) if plain.numel() else placeholder(_Reading, 0, plain.dtype)
-    )
-    reading._link, reading._plain, reading._measured = read[0]._link, plain, None
-    if args and isinstance(args[0], GradientView):
-        reading._edit = _edit(f"{name}_", [args[0]._link], args[1:], kwargs)
-    is_joining = name in ("cat", "concat")
-    if not is_joining and any(_is_other_empty(each) for each in tree_leaves((args, kwargs))):
-        return plain  # such as a product with the anchor, which has no values for the rows
-    if not is_recording():
-        values = {id(each): _values_of(each) for each in read}
-        if all(each is not None for each in values.values()):
-            reading._measured = _on(lambda each: values[id(each)], func, args, kwargs)
+    reading = _reading(result, read[0], name, args, kwargs)
+    if not is_recording() and (values := _values_for(name, read, others)):
+        reading._measured = _on(lambda each: values[id(each)], func, args, kwargs)
     return reading
 
 
-def _is_other_empty(value: Any) -> bool:
-    is_other = isinstance(value, torch.Tensor) and not isinstance(value, _Standing)
-    return is_other and value.numel() != 1
+def _values_for(name: str, read: list[_Standing], others: list[torch.Tensor]) -> dict[int, Any]:
+    """Empty unless they line up: two gradients have different ids, and other tensors have none."""
+    is_joining = name in ("cat", "concat", "stack")
+    views = {each._link if isinstance(each, GradientView) else id(each) for each in read}
+    if not is_joining and (len(views) > 1 or any(each.numel() != 1 for each in others)):
+        return {}
+    values = {id(each): _values_of(each, name in _FINITENESS) for each in read}
+    return values if all(each is not None for each in values.values()) else {}
+
+
+def _values_of(tensor: _Standing, may_be_part: bool) -> torch.Tensor | None:
+    if isinstance(tensor, _Reading):
+        return tensor._measured
+    values = tensor._link.values(may_be_part)
+    return None if values is None else values.to(tensor._plain.device, tensor._plain.dtype)
+
+
+def _reading(plain: torch.Tensor, source: _Standing, name: str, args: Any, kwargs: Any) -> _Reading:
+    if plain.numel():
+        run_eagerly("joins the gradients of tables with dense ones; use sl.average_gradients")
+        reading = plain.as_subclass(_Reading)
+    else:
+        reading = placeholder(_Reading, 0, plain.dtype)
+    reading._link, reading._plain, reading._measured = source._link, plain, None
+    if args and args[0] is source:
+        earlier = source._edit if isinstance(source, _Reading) else _nothing
+        is_copy = name == "clone" or name in _CONVERTING
+        own = _nothing if is_copy else _edit(f"{name}_", [source._link], args[1:], kwargs)
+        if earlier is not None and own is not None:
+            reading._edit = lambda: (earlier(), own())
+    return reading
+
+
+def _nothing() -> None:
+    """An edit that changes no value."""

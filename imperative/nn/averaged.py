@@ -17,7 +17,7 @@ from ..distributed.shared_tables import change_together
 from ..table import Table, table_for
 from ..tracing.context import refuse_in_trace
 from .state_dicts import empty_table
-from .table_module import tables_in
+from .table_module import TableModule, tables_in
 
 _CHUNK_FLOATS = 1 << 22
 
@@ -59,6 +59,9 @@ class AveragedModel(swa_utils.AveragedModel):
         self.averages_rows = bool(average_rows)
         self.module = copied if device is None else copied.to(device)
         if average_rows:
+            for each in self.module.modules():
+                if isinstance(each, TableModule) and each._watch is not None:
+                    each._watch.stop()
             for table, own in tables.items():
                 _copy_rows(own, table)
 

@@ -126,9 +126,6 @@ class EmbeddingCollection(TableModule):
     def _feature_tables(self) -> Iterable[Table]:
         return self._tables.values()
 
-    def _replace_tables(self, replacements: Mapping[Table, Table]) -> None:
-        self._tables = {name: replacements.get(each, each) for name, each in self._tables.items()}
-
     def _tables_by_prefix(self) -> Mapping[str, Table]:
         # Sorted, so that what a model and its optimizer saved fits any order of the features.
         first: dict[Table, str] = {}

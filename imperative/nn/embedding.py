@@ -56,6 +56,7 @@ class OneTableModule(TableModule):
         expect("weights", weights, torch.float32, ("n", "dim"))
         module = cls(weights.shape[1], **options)
         module.table.put(torch.arange(len(weights)) if ids is None else ids, weights)
+        module._made = {}  # so that resetting a whole model keeps them
         return module.requires_grad_(not freeze)
 
     def _tables_by_prefix(self) -> Mapping[str, Table]:
@@ -63,9 +64,6 @@ class OneTableModule(TableModule):
 
     def _feature_tables(self) -> Iterable[Table]:
         return [self.table]
-
-    def _replace_tables(self, replacements: Mapping[Table, Table]) -> None:
-        self.table = replacements.get(self.table, self.table)
 
 
 class Embedding(OneTableModule):

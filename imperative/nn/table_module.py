@@ -13,15 +13,17 @@ from ...core.errors import InvalidArgumentError, PeerLostError, TraceError
 from ...core.limits import MAX_DIM
 from ...core.op_def import OpDef
 from ...core.torch_private.autograd import is_vmapped
-from ...core.torch_private.training import ModuleWithOwnKeys
+from ...core.torch_private.training import ModuleWithOwnKeys, metadata_of
 from ...ops import PooledLookup
 from ...store.kernels.bags import MODES
 from ..distributed.shared_tables import change_together
 from ..gradients.anchors import adopt, tables_of
 from ..store import current_store
 from ..table import Table, draw_seed, references
-from .copies import CopyWatch
+from .copies import AveragingWatch
 from .state_dicts import KEYS, empty_table, load_tables, save_tables
+
+_NOT_COPIED = ("_linked", "_watch", "_is_averaged")
 
 
 class _KeptOps(dict[type[OpDef], tuple[Any, OpDef]]):
@@ -39,7 +41,7 @@ class TableModule(ModuleWithOwnKeys):
     _linked: torch.Tensor | None = None
     # Those that it has made, by prefix, each with whether its seed was drawn. None in old pickles.
     _made: dict[str, bool] | None = None
-    _watch: CopyWatch | None = None
+    _watch: AveragingWatch | None = None
     _is_averaged = False
 
     def __init__(self, dim: int, mode: str, padding_id: int | None, device: Any = None) -> None:
@@ -61,14 +63,11 @@ class TableModule(ModuleWithOwnKeys):
             self._link_anchor()
 
     def __getstate__(self) -> dict[str, Any]:
-        if self._watch is not None:
-            self._watch.check()
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
-        return {name: each for name, each in state.items() if name not in ("_linked", "_watch")}
+        return {name: each for name, each in state.items() if name not in _NOT_COPIED}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        vars(self)["_watch"] = CopyWatch.of(self, self._tables_by_prefix().values())
         self._link_anchor()
 
     def _is_built_in(self) -> bool:
@@ -77,9 +76,9 @@ class TableModule(ModuleWithOwnKeys):
 
     def _link_anchor(self) -> None:
         vars(self)["_linked"] = self.anchor
-        adopt(self.anchor, self._tables_by_prefix().values(), is_copy=self._watch is not None)
-        if self._watch is not None:
-            self._watch.restart()
+        adopt(self.anchor, self._tables_by_prefix().values())
+        vars(self)["_watch"] = watch = self._watch or AveragingWatch(self)
+        watch.restart()
 
     _after_conversion = _link_anchor
 
@@ -106,9 +105,10 @@ class TableModule(ModuleWithOwnKeys):
         raise TraceError("torch.jit.script cannot take tables; use sl.trace or sl.export")
 
     def reset_parameters(self) -> None:
-        """Empty the tables that this module has made, and draw new seeds unless it was given one.
+        """Empty the tables that this module has made, unless by `from_pretrained`.
 
-        In a job, every rank calls this once the tables are shared.
+        They get new seeds, unless it was given one. In a job, every rank calls this once the tables
+        are shared.
         """
         tables = self._tables_by_prefix()
         made = self._made
@@ -121,9 +121,6 @@ class TableModule(ModuleWithOwnKeys):
 
     def _tables_by_prefix(self) -> Mapping[str, Table]:
         """Each distinct table, under the prefix of its keys in this module's state dict."""
-        raise NotImplementedError
-
-    def _replace_tables(self, replacements: Mapping[Table, Table]) -> None:
         raise NotImplementedError
 
     def _feature_tables(self) -> Iterable[Table]:
@@ -139,7 +136,7 @@ class TableModule(ModuleWithOwnKeys):
 
     def _pool(self, *bags: torch.Tensor) -> torch.Tensor:
         is_compiling = torch.compiler.is_compiling()
-        if self._watch is not None and (self._is_averaged or not (is_compiling or is_recording())):
+        if (self._is_averaged or not is_compiling) and self._watch is not None:
             self._watch.check()
         anchor, tables = self.anchor, self._feature_tables()
         if not is_compiling and anchor is not self._linked and not is_recording():
@@ -184,10 +181,10 @@ class TableModule(ModuleWithOwnKeys):
         return ", ".join([f"dim={self.dim}", *details, *padding, rows, *frozen])
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        if self._watch is not None:
-            self._watch.check()
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        del destination[prefix + "anchor"]
+        if (dtype := destination.pop(prefix + "anchor").dtype) != torch.float32:
+            notes = metadata_of(destination).setdefault(prefix[:-1], {})
+            notes["dtype"] = str(dtype).removeprefix("torch.")
         saved_rows = save_tables(self._tables_by_prefix(), destination, prefix)
         if self._watch is not None:
             self._watch.hand_out(saved_rows)
@@ -196,11 +193,21 @@ class TableModule(ModuleWithOwnKeys):
         self, state_dict: Any, prefix: str, metadata: Any, strict: bool, missing: Any, *rest: Any
     ) -> None:
         # torch hands over a copy, from which the tables' keys may be taken.
+        self._link_anchor()  # rows that are about to be replaced need not catch up
+        # The output's dtype, for `assign=True`. Rows are saved as float32, unless they were cast.
+        rows = [
+            e
+            for k, e in state_dict.items()
+            if k.endswith(("rows", "weight")) and k.startswith(prefix)
+        ]
+        dtypes = {getattr(each, "dtype", torch.float32) for each in rows} - {torch.float32}
         load_tables(self._tables_by_prefix(), state_dict, prefix, missing)
         anchor = self.anchor
         # With `assign=True`, a module on the meta device becomes real.
         if anchor.is_meta and metadata.get("assign_to_params_buffers"):
-            anchor = torch.nn.Parameter(torch.empty_like(anchor, device="cpu"))
+            noted = metadata.get("dtype") and getattr(torch, metadata["dtype"])
+            dtype = next(iter(dtypes), noted or anchor.dtype)
+            anchor = torch.nn.Parameter(torch.empty(0, dtype=dtype, device="cpu"))
         state_dict[prefix + "anchor"] = anchor
         super()._load_from_state_dict(state_dict, prefix, metadata, strict, missing, *rest)
         self._link_anchor()
@@ -232,6 +239,7 @@ def tables_in(module: torch.nn.Module) -> dict[Table, Use]:
     for path, each in module.named_modules():
         if isinstance(each, TableModule):
             for prefix, table in each._tables_by_prefix().items():
+                table._bring_up_to_date()
                 whole = f"{path}.{prefix}".strip(".")
                 use = found.get(table) or Use(whole or table.name, False, bool(whole))
                 found[table] = use._replace(is_trained=use.is_trained or each.anchor.requires_grad)

@@ -4,6 +4,7 @@ import copy
 import itertools
 import operator
 import secrets
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
@@ -21,7 +22,6 @@ from ...core.torch_private.training import LeanOptimizer
 from ...ops.optim.sparse_step import ApplyGradients, AwaitGradients, DiscardGradients, job_stepper
 from ...ops.table.contents import TableLoadState, TableState, check_state
 from ...store.commit.stepper import Stepper
-from ...store.gradients import frozen
 from ...store.kernels.optimizers import OPTIMIZERS
 from ...store.options import OptimizerSettings, settings_of
 from ..distributed.agreement import gather_values, require_same
@@ -29,6 +29,7 @@ from ..distributed.membership import job_of_all_ranks
 from ..distributed.shared_tables import change_together, share_tables
 from ..gradients import together
 from ..gradients.anchors import StandIn
+from ..gradients.callers import joinables_around
 from ..gradients.overflow import OverflowCheck
 from ..nn.table_module import Use, tables_in
 from ..table import Table
@@ -73,6 +74,11 @@ class JoinableOptimizer(Joinable):
         Returns:
             The hook.
         """
+        listed = joinables_around(sys._getframe(1))
+        if listed and listed[0] is self and any(isinstance(e, torch.nn.Module) for e in listed):
+            raise InvalidArgumentError(
+                "list the model before its optimizer: Join([model, optimizer])"
+            )
         by_all = kwargs.get("divide_by_initial_world_size", True)
         return together.AnsweringHook(self, self._sparse_members(), by_all)
 
@@ -98,6 +104,7 @@ class SparseOptimizer(LeanOptimizer, JoinableOptimizer):
     _last_rates: tuple[list[float], Any] = [], None  # and their tensor
     # Made outside a job, so that a process group made later would have a copy on each rank.
     _may_be_private = True
+    _is_copy_in_job = False
 
     def __init__(
         self,
@@ -238,22 +245,17 @@ class SparseOptimizer(LeanOptimizer, JoinableOptimizer):
             self._refuse_private_tables()
         if self._stepper.session is not None:
             together.announce(self._all_tables(), "step", self._session, self._rates())
-        if frozen and frozen.issuperset(table._handle.gradient for table in self._all_tables()):
-            warnings.warn(
-                "this sparse optimizer's parameters are frozen, so its tables record no gradient. "
-                "Lightning's toggle_optimizer does that to all other optimizers; join the dense "
-                "and the sparse one with sl.CombinedOptimizer",
-                RuntimeWarning,
-                stacklevel=4,
-            )
 
     def _refuse_private_tables(self) -> None:
         if names := [table.name for table in self._all_tables() if not table._handle.is_served]:
-            raise InvalidArgumentError(
+            message = (
                 f"each of the {torch_ranks()} ranks would train its own copy of the tables "
-                f"{names!r:.200}, since this optimizer was made before torch's process group, or "
-                "was pickled. Make it on every rank, after init_process_group"
+                f"{names!r:.200}, since this optimizer is a copy, or was made before torch's "
+                "process group. Make it on every rank, after init_process_group"
             )
+            if not self._is_copy_in_job:
+                raise InvalidArgumentError(message)
+            warnings.warn(message, RuntimeWarning, stacklevel=5)
         self._may_be_private = False
 
     @property
@@ -376,10 +378,10 @@ class SparseOptimizer(LeanOptimizer, JoinableOptimizer):
         return clone
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        """It has private tables, also in a job, since that is what a copy is made for."""
+        """It has private tables, which in a job may be what the copy is made for."""
         clone = memo[id(self)] = type(self).__new__(type(self))
         clone.__setstate__(copy.deepcopy(self.__getstate__(), memo))
-        clone._may_be_private = False
+        clone._is_copy_in_job = torch_ranks() > 1
         return clone
 
     def __getstate__(self) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from typing import Any
 
 import torch
@@ -12,58 +12,11 @@ from torch.optim import Optimizer
 from ...core.errors import InvalidArgumentError
 from ...core.torch_private.training import CheckedOptimizer
 from ..distributed.sharded_tensors import shard_state
-from ..gradients.anchors import tables_of
 from ..gradients.callers import caller_in, refuse_checkpoint_helpers
-from ..table import Table
 from ..tracing.context import current_capture
 from .base import JoinableOptimizer, SparseOptimizer
-from .state_matching import NAMES, ParamGroup
-
-
-class _Group(MutableMapping[str, Any]):
-    """A member's group, without the anchors of tables that have stand-ins in another group."""
-
-    def __init__(self, optimizer: Optimizer, number: int, tables: set[Table]) -> None:
-        self._optimizer, self._number, self._tables = optimizer, number, tables
-
-    @property
-    def _real(self) -> ParamGroup:
-        return self._optimizer.param_groups[self._number]
-
-    def _shown(self) -> list[bool]:
-        weights = self._real["params"]
-        if isinstance(self._optimizer, SparseOptimizer):
-            return [True] * len(weights)
-        return [not (own := tables_of(each)) or not self._tables >= {*own} for each in weights]
-
-    def __getitem__(self, key: str) -> Any:
-        value = self._real[key]
-        if key in ("params", NAMES):
-            return [each for each, is_shown in zip(value, self._shown(), strict=True) if is_shown]
-        if capture := current_capture():
-            capture.note_setting(self._optimizer, key)
-        return value
-
-    def __setitem__(self, key: str, value: Any) -> None:
-        if key in ("params", NAMES):
-            shown, new = self._shown(), iter(value)
-            if len(value) != sum(shown):
-                raise InvalidArgumentError(f"to add or remove {key}, change the member's own group")
-            pairs = zip(self._real.get(key, [""] * len(shown)), shown, strict=True)
-            value = [next(new) if is_shown else old for old, is_shown in pairs]
-        self._real[key] = value
-
-    def __delitem__(self, key: str) -> None:
-        del self._real[key]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._real)
-
-    def __len__(self) -> int:
-        return len(self._real)
-
-    def __repr__(self) -> str:
-        return repr(dict(self))
+from .member_views import Listing, MemberGroup, MembersState
+from .state_matching import ParamGroup
 
 
 class CombinedOptimizer(CheckedOptimizer, JoinableOptimizer):
@@ -108,7 +61,7 @@ class CombinedOptimizer(CheckedOptimizer, JoinableOptimizer):
         super().__setstate__(state)
         Joinable.__init__(self)
         for each in self._sparse_members():
-            each._overflow.is_agreed_early = True
+            each._overflow.is_combined = True
 
     def _sparse_members(self) -> list[SparseOptimizer]:
         return [each for each in self.optimizers if isinstance(each, SparseOptimizer)]
@@ -117,11 +70,11 @@ class CombinedOptimizer(CheckedOptimizer, JoinableOptimizer):
     def param_groups(self) -> list[Any]:
         """The members' groups. A change of a setting reaches its member."""
         tables = {table for each in self._sparse_members() for table in each._all_tables()}
-        return [
-            _Group(each, number, tables)
+        return Listing(
+            MemberGroup(each, number, tables)
             for each in self.optimizers
             for number in range(len(each.param_groups))
-        ]
+        )
 
     @param_groups.setter
     def param_groups(self, groups: Iterable[Any]) -> None:
@@ -129,10 +82,17 @@ class CombinedOptimizer(CheckedOptimizer, JoinableOptimizer):
             own.update(group)
 
     @property
-    def state(self) -> dict[Any, Any]:  # type: ignore[override]
+    def state(self) -> MutableMapping[Any, Any]:  # type: ignore[override]
         """The state of each dense parameter. A table keeps its own beside its rows."""
         refuse_checkpoint_helpers(caller_in(sys._getframe(1)))
-        return {key: own for each in self.optimizers for key, own in each.state.items()}
+        return MembersState(self.optimizers)
+
+    @state.setter
+    def state(self, state: Mapping[Any, Any]) -> None:
+        entries = dict(state)
+        for each in self.optimizers:
+            each.state.clear()
+        MembersState(self.optimizers).update(entries)
 
     def add_param_group(self, param_group: ParamGroup) -> None:
         """Refuse, since it is not known which member should get the group.

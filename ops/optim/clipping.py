@@ -72,9 +72,8 @@ class ClampGradients(OpDef):
 
 
 def is_counted(handle: TableHandle, route: int) -> bool:
-    notes = handle.gradient.notes
-    notes.measured_through = notes.measured_through or route
-    return route in (0, notes.measured_through)
+    """Routes below 0 are those of clipping, which does not go by what logging has measured."""
+    return not route or handle.gradient.notes.measured_through.setdefault(route < 0, route) == route
 
 
 def _norm(handle: TableHandle, op: GradientNorms) -> float:

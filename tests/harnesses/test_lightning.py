@@ -78,7 +78,7 @@ def loader():
 def test_stochastic_weight_averaging_saves_the_latest_rows(tmp_path):
     averaging = pl.callbacks.StochasticWeightAveraging(0.1, swa_epoch_start=1)
     trainer = pl.Trainer(max_epochs=5, callbacks=averaging, default_root_dir=tmp_path, **QUIET)
-    with pytest.warns(RuntimeWarning, match="now uses the model's own tables"):
+    with pytest.warns(RuntimeWarning, match="takes the model's latest rows"):
         trainer.fit(model := Automatic(), loader())
     saved = averaging.state_dict()["average_model_state"]
     assert_equal(saved["net.history.rows"], model.net.history.table.items()[1])

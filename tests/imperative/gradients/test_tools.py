@@ -303,6 +303,9 @@ def test_clipping_after_unscaling_one_optimizer_or_both(unscaled, clip):
 def test_freezing_an_optimizers_parameters_freezes_its_tables():
     module = sl.EmbeddingCollection(["a", "b"], 1, init="zeros")
     first, second = (sl.SparseSGD(table, 1.0) for table in module.tables.values())
+    with pytest.warns(RuntimeWarning, match="does not freeze"):
+        in_groups(first)[0].requires_grad_(False)
+    first = sl.CombinedOptimizer(first)
     for is_trained, expected in ((False, [0, -1]), (True, [-1, -2])):
         in_groups(first)[0].requires_grad = is_trained
         module([[1, 1]]).sum().backward()
@@ -310,9 +313,6 @@ def test_freezing_an_optimizers_parameters_freezes_its_tables():
         first.step()
         second.step()
         assert module([[1, 1]]).flatten().tolist() == expected
-    in_groups(first)[0].requires_grad_(False)
-    with pytest.warns(RuntimeWarning, match="are frozen"):
-        first.step()
 
 
 @pytest.mark.parametrize(

@@ -76,10 +76,13 @@ def test_one_rank_may_measure_the_dense_weights_and_is_told_what_that_leaves_out
     loss_of(net, batches()[0]).backward()
     if sl.get_rank() == 0:
         for measure in (torch.norm, lambda grad: grad.abs().sum()):
-            with pytest.warns(RuntimeWarning, match="in a job, .* leaves out the tables"):
+            with pytest.warns(RuntimeWarning, match="leaves out the tables"):
                 assert measure(net.features.anchor.grad) == 0
-        with pytest.raises(sl.InvalidArgumentError, match="in a job, `abs` cannot reach"):
+        with pytest.raises(sl.InvalidArgumentError, match="`abs` cannot reach.* on every rank"):
             in_groups(optimizer)[-1].grad.abs()
+        assert all(each.grad.isfinite().all() for each in in_groups(optimizer))
+        with pytest.warns(RuntimeWarning, match="leaves out the tables"):
+            torch.nn.utils.clip_grad_norm_(net.parameters(), math.inf)
     optimizer.step()
 
 

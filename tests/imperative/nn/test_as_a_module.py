@@ -56,14 +56,16 @@ def test_skip_init(arguments):
 
 
 def test_reset_parameters_empties_the_tables_that_a_module_made():
-    net, seeded = trained()[0], sl.Embedding.from_pretrained(torch.ones(3, 2), seed=3)
+    net, seeded = trained()[0], sl.Embedding(2, seed=3)
+    pretrained = sl.Embedding.from_pretrained(torch.ones(3, 2))
+    seeded.table.put([1], [[1.0, 2.0]])
     net.history.reset_parameters()
     seeds = [table.seed for table in net.features.tables.values() if len(table)]
-    for module in (net.features, seeded):
+    for module in (net.features, seeded, pretrained):
         module.reset_parameters()
     for table, seed in zip(net.features.tables.values(), seeds, strict=True):
         assert len(table) == 0 and table.seed != seed
-    assert (len(seeded.table), seeded.table.seed) == (0, 3)
+    assert (len(seeded.table), seeded.table.seed, len(pretrained.table)) == (0, 3, 3)
 
 
 @pytest.mark.parametrize("flag", ["swap", "overwrite"])

@@ -1,6 +1,7 @@
 import copy
 import gc
 import io
+import warnings
 
 import pytest
 import torch
@@ -65,13 +66,15 @@ def test_before_an_update_it_is_a_copy_and_the_first_update_takes_a_new_seed():
 
 @pytest.mark.parametrize("whose", ["ours", "torch's"])
 def test_an_average_of_the_dense_weights_alone_has_the_latest_rows(whose):
-    net = Net()
-    if whose == "ours":
-        averaged = sl.AveragedModel(net, average_rows=False)
-    else:
-        with pytest.warns(RuntimeWarning, match="now uses the model's own tables"):
-            averaged = swa_utils.AveragedModel(net)
+    net, is_ours = Net(), whose == "ours"
+    averaged = (
+        sl.AveragedModel(net, average_rows=False) if is_ours else swa_utils.AveragedModel(net)
+    )
     latest = plain_training(net=net, after_step=averaged.update_parameters)
+    if not is_ours:
+        with pytest.warns(RuntimeWarning, match="takes the model's latest rows"):
+            averaged(batches()[0])
+        assert averaged.module.history.table is not net.history.table
     assert_close(weights(averaged.module), [*latest[:2], *plain_average()[2:]])
 
 
@@ -112,7 +115,7 @@ def test_an_average_by_hand_never_keeps_the_rows_of_its_first_day(way, use):
     for table, rows in zip(net.features.tables.values(), net.rows(), strict=True):
         table.put(torch.arange(len(rows)), rows)
     average = copy.deepcopy(net)
-    with pytest.warns(RuntimeWarning, match="now uses the model's own tables"):
+    with pytest.warns(RuntimeWarning, match="takes the model's latest rows"):
         update = torch.no_grad()(lambda net: BY_HAND[way](average, net))
         latest = plain_training(net=net, after_step=update)
         del net
@@ -130,7 +133,7 @@ def test_a_graph_of_the_average_made_earlier_notices_too(wrap):
     wrapped(ids)
     update = torch.no_grad()(lambda net: BY_HAND["in place"](average, net))
     latest = plain_training(net=net, after_step=update)
-    with pytest.warns(RuntimeWarning, match="now uses the model's own tables"):
+    with pytest.warns(RuntimeWarning, match="takes the model's latest rows"):
         result = wrapped(ids)
     assert_equal(result, average(ids))
     assert_equal(average.rows(), latest[:2])
@@ -166,6 +169,9 @@ def test_other_copies_keep_their_own_tables(after_step):
     plain_training(net=net, after_step=lambda net: after_step(copied, net))
     for each in copied.parameters():
         each.data.clamp_(-1, 1)
-    copied(batches()[0])
-    assert copied.history.table is not net.history.table
+    before = copied.rows()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*Its own are still empty")
+        copied(batches()[0])
+    assert_equal(copied.rows(), before)
     assert combined(copied).optimizers[1].state_dict()
