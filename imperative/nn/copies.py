@@ -105,7 +105,7 @@ class AveragingWatch:
         return [] if module is None else list(module._tables_by_prefix().values())
 
     def _originals(self) -> dict[Table, Table]:
-        pairs = [(table, table._original and table._original()) for table in self._tables()]
+        pairs = [(table, table._original()) for table in self._tables() if table._original]
         return {table: original for table, original in pairs if original is not None}
 
     def _before_step(self) -> None:

@@ -81,8 +81,8 @@ class CombinedOptimizer(CheckedOptimizer, JoinableOptimizer):
         for own, group in zip(self.param_groups, [dict(each) for each in groups], strict=True):
             own.update(group)
 
-    @property
-    def state(self) -> MutableMapping[Any, Any]:  # type: ignore[override]
+    @property  # type: ignore[override]
+    def state(self) -> MutableMapping[Any, Any]:
         """The state of each dense parameter. A table keeps its own beside its rows."""
         refuse_checkpoint_helpers(caller_in(sys._getframe(1)))
         return MembersState(self.optimizers)

@@ -116,7 +116,8 @@ def step_private_copies(meeting):
             optimizer.step()
     module, optimizer = copy.deepcopy((early, before))
     module([1]).sum().backward()
-    optimizer.step()
+    with pytest.warns(RuntimeWarning, match="would train its own copy"):
+        optimizer.step()
     return len(early.table), module([1]).item()
 
 

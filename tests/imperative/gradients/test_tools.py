@@ -146,7 +146,14 @@ def test_a_loop_over_both_optimizers_reaches_each_table_once(tool):
     assert_close(run(Net(), both, TOOLS[tool]), run(PlainNet(), both, TOOLS[tool]))
 
 
-@pytest.mark.parametrize("change", [lambda grad: grad / 4, lambda grad: grad.clamp(-0.1, 0.1)])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda grad: grad / 4,
+        lambda grad: grad.clamp(-0.1, 0.1),
+        lambda grad: (grad.float() * 3).clone() / 4,
+    ],
+)
 def test_assigning_a_changed_gradient(change):
     def tool(parameters):
         for each in parameters:
@@ -248,6 +255,16 @@ class Signs(torch.optim.Optimizer):
             each.data -= each.grad.mul_(0.5).sign_() * 0.1
 
 
+def halve_and_subtract(parameters):
+    for each in parameters:
+        each.data -= each.grad.mul_(0.5)
+
+
+class WithHelper(torch.optim.Optimizer):
+    def step(self):
+        halve_and_subtract(in_groups(self))
+
+
 def by_hand(model, _):
     for each in model.parameters():
         each.data.sub_(0.1 * each.grad)
@@ -341,3 +358,41 @@ def test_an_optimizer_that_divides_by_a_weights_size_passes_over_the_anchor():
     model(random_ids(4)).backward()
     torch.optim.Adafactor(model.parameters()).step()
     assert not torch.equal(model.head.weight, before)
+
+
+def test_an_optimizers_helper_leaves_the_tables_alone():
+    model = torch.nn.Sequential(sl.Embedding(1, init="zeros"))
+    model([1]).sum().backward()
+    WithHelper(model.parameters(), {}).step()
+    sl.SparseSGD(model, 1.0).step()
+    assert model([1]).item() == -1
+
+
+def test_a_rate_that_a_loop_multiplies_into_each_gradient_is_not_the_tables():
+    module = sl.Embedding(1, init="zeros")
+    optimizer = sl.SparseSGD(module, 1.0)
+    with pytest.warns(RuntimeWarning, match="updates its weights by hand"):
+        for _ in range(3):
+            module([1]).sum().backward()
+            halve_and_subtract(module.parameters())
+            optimizer.step()
+            module.zero_grad()
+    assert module([1]).item() == -3
+
+
+def test_logging_norms_does_not_hide_a_shared_table_from_clipping():
+    def tool(parameters):
+        for grad in grads(parameters):
+            grad.norm()
+        return utils.clip_grad_norm_(parameters[::-1], 0.5, foreach=False)
+
+    assert_close(run(Net(), ROUTES["model"], tool), run(PlainNet(), ROUTES["model"], tool))
+
+
+def test_a_product_with_the_weights_says_what_it_leaves_out():
+    net = Net()
+    loss_of(net, batches()[0]).backward()
+    flat = torch.cat([each.flatten() for each in grads(net.parameters())])
+    with pytest.warns(RuntimeWarning, match="`dot` leaves out the tables"):
+        product = flat.dot(utils.parameters_to_vector(net.parameters()))
+    assert_close(product, sum((each * each.grad).sum() for each in net.head.parameters()))

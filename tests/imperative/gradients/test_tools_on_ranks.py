@@ -219,3 +219,10 @@ def test_join_can_end_all_ranks_early():
             module([7]).sum().backward()
             optimizer.step()
     assert module([7]).item() == -4
+
+
+@on_every_rank
+def test_join_needs_the_model_before_its_optimizer():
+    net = Net()
+    with pytest.raises(sl.InvalidArgumentError, match="list the model before"):
+        Join([combined(net), DistributedDataParallel(net)])

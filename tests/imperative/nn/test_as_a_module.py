@@ -283,3 +283,9 @@ def test_compiled_code_checks_a_features_offsets():
     compiled = torch.compile(collection(), fullgraph=True, backend="aot_eager")
     with refused("the offsets of 'a'"):
         compiled({"a": (IDS, OFFSETS - 1), "b": (IDS, OFFSETS + 1)})
+
+
+def test_assigning_a_state_dict_on_the_meta_device_takes_its_dtype():
+    module = sl.Embedding(2, device="meta")
+    module.load_state_dict(sl.Embedding(2).bfloat16().state_dict(), assign=True)
+    assert module([1]).dtype == torch.bfloat16

@@ -1,6 +1,7 @@
 import copy
 import gc
 import io
+import pickle
 import warnings
 
 import pytest
@@ -175,3 +176,35 @@ def test_other_copies_keep_their_own_tables(after_step):
         copied(batches()[0])
     assert_equal(copied.rows(), before)
     assert combined(copied).optimizers[1].state_dict()
+
+
+@pytest.mark.parametrize("make", [Net, lambda: pickle.loads(pickle.dumps(Net()))])
+def test_an_average_with_no_original_refuses_to_be_used_empty(make):
+    average = make()
+    update = torch.no_grad()(lambda net: BY_HAND["in place"](average, net))
+    plain_training(net=Net(), after_step=update)
+    for use in (average.state_dict, lambda: average(batches()[0])):
+        with refused("its tables are empty; use sl.AveragedModel"):
+            use()
+
+
+def test_a_checkpoint_of_an_average_by_hand_has_rows_and_loads_only_into_it(tmp_path):
+    net = Net()
+    average = copy.deepcopy(net)
+    update = torch.no_grad()(lambda net: BY_HAND["in place"](average, net))
+    saved = plain_training(net=net, after_step=update)
+    with pytest.warns(RuntimeWarning, match="takes the model's latest rows"):
+        sl.save_checkpoint(tmp_path, average)
+    latest = plain_training(net=net, after_step=update)
+    sl.load_checkpoint(tmp_path, average)
+    assert_equal((average.rows(), net.rows()), (saved[:2], latest[:2]))
+
+
+def test_a_copy_that_was_swapped_in_once_says_that_its_tables_are_empty():
+    net = Net()
+    copied = copy.deepcopy(net)
+    plain_training(net=net)
+    for ours, theirs in pairs(copied, net):
+        ours.data.copy_(theirs)
+    with pytest.warns(RuntimeWarning, match="Its own are still empty"):
+        copied(batches()[0])

@@ -178,3 +178,18 @@ def test_a_bad_gradient_of_a_table_stops_the_dense_step_too():
 def test_members_that_cannot_be_combined(members, message):
     with refused(message):
         sl.CombinedOptimizer(*members(Net()))
+
+
+def test_a_change_of_the_state_reaches_the_member_and_one_of_the_lists_is_refused():
+    net = Net()
+    optimizer = combined(net)
+    loss_of(net, batches()[0]).backward()
+    optimizer.step()
+    dense = optimizer.optimizers[0]
+    del optimizer.state[net.head.bias]
+    assert net.head.weight in dense.state and net.head.bias not in dense.state
+    optimizer.state = {}
+    assert not dense.state
+    for listing in (optimizer.param_groups, optimizer.param_groups[0]["params"]):
+        with refused("change a member's own"):
+            listing.append({})
