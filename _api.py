@@ -44,6 +44,7 @@ from .imperative.compat.manual_commit import (
 from .imperative.compat.manual_commit import (
     sparse_gradient_commit_wait as sparse_gradient_commit_wait,
 )
+from .imperative.compat.torchrec import from_torchrec as from_torchrec
 from .imperative.distributed.collectives import all_gather as all_gather
 from .imperative.distributed.collectives import all_reduce_max as all_reduce_max
 from .imperative.distributed.collectives import all_reduce_min as all_reduce_min
@@ -77,6 +78,8 @@ from .imperative.nn.averaged import AveragedModel as AveragedModel
 from .imperative.nn.collection import EmbeddingCollection as EmbeddingCollection
 from .imperative.nn.embedding import Embedding as Embedding
 from .imperative.nn.embedding import EmbeddingBag as EmbeddingBag
+from .imperative.nn.embedding_dict import EmbeddingDict as EmbeddingDict
+from .imperative.nn.embedding_dict import Feature as Feature
 from .imperative.nn.hash_ids import hash_ids as hash_ids
 from .imperative.optim.clipping import clip_grad_norm_ as clip_grad_norm_
 from .imperative.optim.combined import CombinedOptimizer as CombinedOptimizer

@@ -54,6 +54,7 @@ class Trait:
     torch_signature: TorchSignature | None = None
     table_fields: tuple[str, ...] | None = None
     anchored: bool = False
+    fills_zeros: bool = True
     has_fallback: bool = False
 
     @property

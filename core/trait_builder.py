@@ -76,11 +76,13 @@ class TraitBuilder(Generic[Op]):
         *,
         saves: Callable[[Op, _Values, _Values], Iterable[Any]] | None = None,
         anchored: bool = False,
+        fills_zeros: bool = True,
     ) -> Self:
         """`rule(op, inputs, outputs, grads)` returns a gradient or None for each input.
 
         It calls only `apply`, so that it also serves graph values. `grads` holds None for an
-        integer output, and zeros for a floating one that the loss did not use.
+        integer output, and zeros for a floating one that the loss did not use, or without
+        `fills_zeros` None.
 
         `saves(op, inputs, outputs)` returns the tensors that the rule reads; by default, all. The
         others reach it as `TensorSpec`s, so they may be freed or modified in place meanwhile.
@@ -89,7 +91,8 @@ class TraitBuilder(Generic[Op]):
         records itself. It reaches the rule as None in a pass that accumulates nothing into it,
         such as `torch.autograd.grad`.
         """
-        return self._declare("backward", backward_rule=rule, saves_rule=saves, anchored=anchored)
+        how = {"anchored": anchored, "fills_zeros": fills_zeros}
+        return self._declare("backward", backward_rule=rule, saves_rule=saves, **how)
 
     def torch_op(self, name: str, *arguments: str, returns: str = "Tensor") -> Self:
         """Offer the op as `torch.ops.sparseloom.NAME`, with `arguments` in positional order.

@@ -55,7 +55,8 @@ def add_gradient_nodes(
         add(value, grad)
     for node in reversed(path):
         if grads.keys() & node.outputs:
-            incoming = tuple(total(value) if is_floating(value) else None for value in node.outputs)
+            get = total if trait_of(node.op).fills_zeros else grads.get
+            incoming = tuple(get(value) if is_floating(value) else None for value in node.outputs)
             ins, outs = (tuple(map(known.get, side)) for side in (node.inputs, node.outputs))
             outgoing = trait_of(node.op).gradients(node.op, ins, outs, incoming)
             for value, grad in zip(node.inputs, outgoing, strict=True):

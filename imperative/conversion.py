@@ -9,7 +9,7 @@ from ..core.checks import check_word
 from ..core.dispatch import is_recording
 from ..core.errors import InvalidArgumentError
 from ..graph.ir import Value
-from ..ops.support.tensors import check_has_data
+from ..ops.support.tensors import check_has_data, expect
 from ..store.bags import check_id_count
 
 # A tensor, an array or a list. Inside `with Graph()`, a graph value passes through as it is.
@@ -121,3 +121,60 @@ def as_counts(data: Data, name: str) -> torch.Tensor:
     elif data.is_complex():
         raise InvalidArgumentError(f"{name} must be real numbers, got {data.dtype}")
     return _cast(data, torch.float32)
+
+
+def is_jagged_pair(data: Data) -> bool:
+    """Whether it is `(values, offsets)`, perhaps with weights, and not two or three lists of ids."""
+    # A DataLoader turns a tuple of tensors into a list.
+    if not isinstance(data, (tuple, list)) or len(data) not in (2, 3):
+        return False
+    if isinstance(data[0], (torch.Tensor, np.ndarray)):
+        return data[0].ndim > 0
+    return isinstance(data, tuple) and isinstance(data[0], list)
+
+
+def is_nested(data: Data) -> bool:
+    return isinstance(data, torch.Tensor) and data.is_nested
+
+
+def unnested(nested: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """The values of a nested tensor, and one more offset than it has lists."""
+    if nested.layout != torch.jagged:
+        nested = torch.nested.as_nested_tensor(list(nested.unbind()), layout=torch.jagged)
+    if not isinstance(nested.shape[1], torch.SymInt):
+        raise InvalidArgumentError(
+            f"a nested tensor must be ragged in its second axis, got the shape {nested.shape}"
+        )
+    if nested.lengths() is not None:  # it has gaps
+        nested = nested.contiguous()
+    return nested.values(), nested.offsets().long()
+
+
+def even_offsets(ids: torch.Tensor) -> torch.Tensor:
+    """For ids that are [lists, length]."""
+    return torch.arange(ids.shape[0] + 1, device=ids.device) * ids.shape[1]
+
+
+def as_lists(data: Data, name: str) -> tuple[torch.Tensor, torch.Tensor]:
+    """Lists of ids, even or ragged, as their values and one more offset than there are lists."""
+    if is_nested(data):
+        data = unnested(data)
+    elif isinstance(data, list) and all(isinstance(e, (list, set, torch.Tensor)) for e in data):
+        parts = [as_ids(list(e) if isinstance(e, set) else e, name).flatten() for e in data]
+        offsets = torch.tensor([0, *map(len, parts)], device="cpu").cumsum(0)
+        return torch.cat(parts) if parts else offsets[:0], offsets
+    if is_jagged_pair(data):
+        return as_ids(data[0], name), as_ids(data[1], f"the offsets of {name}")
+    ids = as_ids(data, name)
+    expect(name, ids, torch.int64, ("lists", "length"))
+    return ids.flatten(), even_offsets(ids)
+
+
+def as_nested(values: torch.Tensor, offsets: torch.Tensor, like: Any = None) -> torch.Tensor:
+    """Given the nested tensor that they come from, it gets that one's layout and ragged size."""
+    if like is not None and like.layout == torch.jagged and like.lengths() is None:
+        offsets = like.offsets()
+    nested = torch.nested.nested_tensor_from_jagged(values, offsets.to(values.device))
+    if like is not None and like.layout != torch.jagged:
+        return torch.nested.as_nested_tensor(list(nested.unbind()), layout=like.layout)
+    return nested

@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -10,15 +9,24 @@ import torch
 from ..core.checks import check_float, check_int
 from ..core.dispatch import apply
 from ..core.errors import CheckpointError, InvalidArgumentError, PeerLostError
+from ..core.limits import MAX_IDS_PER_CALL
 from ..core.process.locks import fork_safe_lock, locked
 from ..ops import TableContains, TableErase, TableLookup, TablePut, TableUpdate
 from ..ops.support.gpu_lookup import cache_stats
+from ..ops.support.tensors import expect
 from ..ops.table.contents import TableItems, TableLoadState, TableScan, TableState
 from ..ops.table.retention import TableLives, TableLoadLives, TableRecord, TableShrink
+from ..ops.table.retrieval import (
+    TableCounts,
+    TableLogProbabilities,
+    TableSample,
+    TableSetCounts,
+    TableTopK,
+)
 from ..store.embedded import EmbeddedTable, as_embedded, embedded_copy
 from ..store.handles import TableHandle, TableReference
 from ..store.options import OptimizerSettings, TableOptions, check_shrink, parse_options
-from .conversion import Data, as_counts, as_floats, as_ids, as_int
+from .conversion import Data, as_counts, as_floats, as_ids, as_int, as_lists
 from .tracing.context import refuse_in_trace
 
 _PICKLE_VERSION = 1
@@ -113,18 +121,20 @@ class Table:
         self._forget_original()
 
     @torch.no_grad()
-    def put(self, ids: Data, rows: Data, *, pin: bool = False) -> None:
+    def put(self, ids: Data, rows: Data, *, pin: bool = False, keep_state: bool = False) -> None:
         """Set rows, admitted or not, and reset their optimizer state.
 
         Args:
             ids: Of any shape. Of equal ids the last holds.
             rows: `[*ids.shape, dim]`.
             pin: Never evict or shrink away these rows, until they are put without it.
+            keep_state: Leave the optimizer's state of the rows that exist.
 
         Raises:
             InvalidArgumentError: A value is NaN or infinite. No row has changed.
         """
-        apply(TablePut(self._reference, bool(pin)), as_ids(ids), self._as_rows(rows, "rows"))
+        op = TablePut(self._reference, bool(pin), bool(keep_state))
+        apply(op, as_ids(ids), self._as_rows(rows, "rows"))
         self._forget_original()
 
     @torch.no_grad()
@@ -177,6 +187,99 @@ class Table:
         (count,) = apply(TableErase(self._reference), as_ids(ids))
         erased: int = as_int(count)
         return erased
+
+    def counts(self, ids: Data) -> torch.Tensor:
+        """Tell how often ids have come in the steps that were applied, on all ranks together.
+
+        Args:
+            ids: Of any shape.
+
+        Returns:
+            int64 of that shape; 0 for an id with no row.
+
+        Raises:
+            InvalidArgumentError: The table was made without `count=True`.
+        """
+        counts: torch.Tensor = apply(TableCounts(self._reference), as_ids(ids))[0]
+        return counts
+
+    def sample(
+        self, n: int, *, power: float = 0.75, generator: torch.Generator | None = None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Draw ids with replacement, in proportion to their present count to a power.
+
+        Equal seeds draw equal ids from equal tables, at any number of shards.
+
+        Args:
+            n: How many.
+            power: 0 is uniform over the rows, and needs no counts.
+            generator: By default torch's own for the CPU. The results are on its device.
+
+        Returns:
+            The ids, and the logarithm of each one's probability in a single draw.
+
+        Raises:
+            InvalidArgumentError: The table has no rows, or `power` is above 0 and it has no counts.
+
+        Example:
+            >>> items = sl.Store().create_table("items", 2, count=True)
+            >>> items.update([7, 7], torch.ones(2, 2))
+            >>> items.sample(2)
+            (tensor([7, 7]), tensor([0., 0.]))
+        """
+        op = TableSample(self._reference, power)
+        n = n if isinstance(n, torch.SymInt) else check_int("n", n, 0, MAX_IDS_PER_CALL)
+        device = "cpu" if generator is None else generator.device
+        options = {} if generator is None else {"generator": generator}
+        ids, logarithms = apply(op, torch.rand(n, dtype=torch.float64, device=device, **options))  # type: ignore[call-overload]
+        return ids, logarithms
+
+    def log_probabilities(self, ids: Data, *, power: float = 0.75) -> torch.Tensor:
+        """Give what `sample` would give beside these ids.
+
+        Args:
+            ids: Of any shape.
+            power: As for `sample`.
+
+        Returns:
+            float32 of that shape; -inf for an id that cannot be drawn.
+
+        Raises:
+            InvalidArgumentError: `power` is above 0, and the table does not count.
+        """
+        found: torch.Tensor = apply(TableLogProbabilities(self._reference, power), as_ids(ids))[0]
+        return found
+
+    def topk(
+        self, queries: Data, k: int, *, metric: str = "dot", exclude: Data = None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Find the rows that score best with each query, exactly. Ties go to the lower id.
+
+        Args:
+            queries: `[queries, dim]`. They get no gradient.
+            k: How many for each.
+            metric: dot or cosine, highest first; or l2, the Euclidean distance, lowest first.
+            exclude: Ids to leave out for each query: `[queries, length]`, padded with any id that
+                has no row; a jagged nested tensor; `(values, offsets)`; or a list of lists.
+
+        Returns:
+            The scores and the ids, each `[queries, k]`.
+
+        Raises:
+            InvalidArgumentError: A query is not finite, or has fewer than `k` rows to choose from.
+
+        Example:
+            >>> items = sl.Store().create_table("items", 1)
+            >>> items.put([5, 6, 7], [[1.0], [3.0], [2.0]])
+            >>> items.topk([[1.0]], 2, exclude=[[6]])
+            (tensor([[2., 1.]]), tensor([[7, 5]]))
+        """
+        op, queries = TableTopK(self._reference, k, metric), as_floats(queries, "queries")
+        expect("queries", queries, torch.float32, ("queries", self.dim))
+        if exclude is None:
+            exclude = torch.empty(queries.shape[0], 0, dtype=torch.int64, device="cpu")
+        scores, ids = apply(op, queries.detach(), *as_lists(exclude, "exclude"))
+        return scores, ids
 
     def items(self) -> tuple[torch.Tensor, torch.Tensor]:
         """Copy the whole table.
@@ -244,12 +347,14 @@ class Table:
         table = as_embedded(self._handle.settled())
         own = TableReference(TableHandle(table))
         with locked([table]):
-            return {
+            items = apply(TableItems(own))
+            counts = {"counts": apply(TableCounts(own), items[0])[0]} if table.is_counted else {}
+            return counts | {
                 "version": _PICKLE_VERSION,
                 "name": self.name,
-                "options": asdict(table.options),
+                "options": table.options.as_dict(),
                 "optimizer": (table.optimizer.name, table.optimizer.lr, table.optimizer.options),
-                "items": apply(TableItems(own)),
+                "items": items,
                 "state": apply(TableState(own)),
                 "lives": apply(TableLives(own)),
             }
@@ -266,6 +371,8 @@ class Table:
         self.put(*state["items"], pin=len(state["lives"][0]) > 0)
         apply(TableLoadState(self._reference), *state["state"])
         apply(TableLoadLives(self._reference), *state["lives"])
+        if "counts" in state:
+            apply(TableSetCounts(self._reference), state["items"][0], state["counts"])
 
     def _bind(self, handle: TableHandle) -> None:
         self._handle, self._reference = handle, TableReference(handle)

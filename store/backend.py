@@ -51,13 +51,14 @@ class TableBackend(ABC):
     name: str
     dim: int
     cache_rows: int
+    is_counted: bool
     # As last seen: another client may have changed it since, which `stats` notices.
     optimizer: OptimizerSettings
     # Held by this process's writers, unless the table `is_served`.
     lock: "threading.RLock"
     # Supplies the rows for a lookup that cannot read them in place.
     source: RowSource
-    # These answer the requests of commits and copies, and know the table by its `uid`.
+    # These answer the requests of commits, copies and retrieval, and know the table by its `uid`.
     shards: tuple[Shard, ...]
     uid: str
     # Servers hold the rows, so other processes can read and write them too.
@@ -107,8 +108,17 @@ class TableBackend(ABC):
         """Put the table into the plan, or raise. It changes no row yet."""
 
     @abstractmethod
-    def update(self, ids: Words, gradients: Floats, lr: float | None = None) -> dict[str, float]:
-        """Counts as a step even without ids. Returns the seconds that its phases took."""
+    def update(
+        self,
+        ids: Words,
+        gradients: Floats,
+        lr: float | None = None,
+        occurrences: Words | None = None,
+    ) -> dict[str, float]:
+        """Counts as a step even without ids. Returns the seconds that its phases took.
+
+        Each id counts once, or as often as `occurrences` say.
+        """
 
     def update_in_region(
         self, count: int, fill: Callable[[Words, Floats], None]
@@ -117,7 +127,9 @@ class TableBackend(ABC):
         return None
 
     @abstractmethod
-    def put(self, ids: Words, rows: Floats, pin: bool = False) -> None: ...
+    def put(
+        self, ids: Words, rows: Floats, pin: bool = False, keep_state: bool = False
+    ) -> None: ...
 
     @abstractmethod
     def erase(self, ids: Words) -> int: ...

@@ -12,6 +12,7 @@ from .gradients import GradientBuffer
 from .local.table import ShardTable
 from .options import OptimizerSettings, TableOptions
 from .protocol.exchange import LocalShard
+from .retrieval.requests import retrieval_handlers
 from .transfer.loader import copy_table
 from .transfer.requests import CopyRequests
 
@@ -29,7 +30,9 @@ def _find(uid: str) -> ShardTable:
 
 
 # Answers the same requests as a server, so that commits and copies have one path for both.
-_THIS_PROCESS = LocalShard({**Sessions(_find).handlers, **CopyRequests(_find).handlers})
+_THIS_PROCESS = LocalShard(
+    Sessions(_find).handlers | CopyRequests(_find).handlers | retrieval_handlers(_find)
+)
 
 
 class EmbeddedTable(ShardTable, TableBackend):

@@ -23,6 +23,8 @@ from .kernels import distinct, merging, summing
 from .kernels.bags import MAX
 from .threads import run_tasks, threads_for
 
+Winners = NDArray[np.int32]
+
 _KEPT_BYTES = 64 << 20
 # The sums of popular ids in this many tables still fit the second cache together.
 _MOST_SIDE_BY_SIDE = 32
@@ -51,9 +53,10 @@ class GradientBuffer:
     _sums: Floats
     # The ids' row numbers, so that an update allocates nothing that grows with the gradient.
     rows: Words
+    _occurrences: Words
 
-    def __init__(self, dim: int) -> None:
-        self.dim = dim
+    def __init__(self, dim: int, is_counted: bool = False) -> None:
+        self.dim, self.is_counted = dim, is_counted
         self._words = np.zeros(merging.BUFFER_WORDS, np.int64)
         self.address = address(self._words)
         self.factor: Floats = self._words[merging.FACTOR :].view(np.float32)[:1]
@@ -75,6 +78,11 @@ class GradientBuffer:
     @property
     def sums(self) -> Floats:
         return self._sums[: self._fields[distinct.COUNT]]
+
+    @property
+    def occurrences(self) -> Words | None:
+        """How often each id has come, if its table counts that."""
+        return self._occurrences[: len(self)] if self.is_counted else None
 
     @property
     def recorded(self) -> bool:
@@ -103,11 +111,13 @@ class GradientBuffer:
         """`rows` compare with dense gradients. If this raises, no step can use the gradient."""
         if len(ids) == 0 and not self.recorded:
             return
-        self.make_room(max(len(ids) - len(self), 0))
-        self._fields[distinct.FOUND_IN] = self._fields[distinct.COUNT] = 0
+        self.make_room(len(ids))
         try:
-            self._factor[0] = 1.0
-            Gradients([self]).add(Bags(ids), rows[:, None])
+            # Counts stay with the rank that made them.
+            self._fields[distinct.FOUND_IN] = 0
+            self._fields[distinct.COUNT] *= self.is_counted
+            self._factor[0], self.sums[:] = 1.0, 0
+            Gradients([self]).add(Bags(ids), rows[:, None], occurrences=np.zeros_like(ids))
             self.scale(1 / self.notes.unit)
         except BaseException:
             self._factor[0] = math.nan
@@ -131,20 +141,26 @@ class GradientBuffer:
             return
         check_id_count(needed)
         capacity, row_bytes = needed + needed // 4, 4 * self.dim
-        # One block: the rows that the kernels keep before the sums, the sums, ids and row numbers.
+        # One block: the rows that the kernels keep before the sums, the sums, and words for ids.
         sums_start = _whole_lines(summing.SPARE_ROWS * row_bytes)
-        sums_stop = sums_start + capacity * row_bytes
-        size = _whole_lines(sums_stop) + 16 * capacity
+        sums_stop, columns = sums_start + capacity * row_bytes, 2 + self.is_counted
+        size = _whole_lines(sums_stop) + 8 * columns * capacity
         require_memory(size, f"the gradients of {needed:,} distinct ids")
         block = allocate(size)
         sums = block[sums_start:sums_stop].view(np.float32).reshape(capacity, self.dim)
-        ids, rows = block[_whole_lines(sums_stop) :].view(np.int64).reshape(2, capacity)
+        ids, rows, *more = (
+            block[_whole_lines(sums_stop) :].view(np.int64).reshape(columns, capacity)
+        )
         sums[: len(self)], ids[: len(self)] = self.sums, self.ids
         words = self._words.copy()
         words[[distinct.IDS, distinct.ROWS, distinct.FOUND_IN]] = address(ids), address(rows), 0
         words[[merging.CAPACITY, merging.SUMS]] = capacity, address(block) + sums_start
         words[merging.IS_LARGE] = size > _KEPT_BYTES
-        self._words[:], self._sums, self._ids, self.rows = words, sums, ids, rows
+        counts = more[0] if more else self._occurrences
+        if more:
+            counts[: len(self)], words[merging.OCCURRENCES] = self.occurrences, address(counts)
+        arrays = sums, ids, rows, counts
+        self._words[:], (self._sums, self._ids, self.rows, self._occurrences) = words, arrays
 
     def settle(self) -> bool:
         """Give the sums their factor. Returns whether they are all usable."""
@@ -169,7 +185,7 @@ class GradientBuffer:
     def _drop_memory(self) -> None:
         # Below 0, since even a gradient with no ids needs the spare rows.
         self._fields[merging.CAPACITY], self._fields[merging.IS_LARGE] = -1, 0
-        self._ids = self.rows = np.empty(0, np.int64)
+        self._ids = self.rows = self._occurrences = np.empty(0, np.int64)
         self._sums = np.empty((0, self.dim), np.float32)
 
 
@@ -202,24 +218,23 @@ class Gradients:
 
     @profiled("merge gradients")
     @reports_out_of_memory
-    def add(self, bags: Bags, gradients: Floats, winners: NDArray[np.int32] | None = None) -> None:
-        """Add [batch, features, dim] gradients, of any strides: to all buffers, or if this raises,
-        to none."""
+    def add(
+        self,
+        bags: Bags,
+        gradients: Floats | list[Floats],
+        winners: Winners | list[Winners] | None = None,
+        occurrences: Words | None = None,
+    ) -> None:
+        """Add [batch, features, dim] gradients of any strides, or a list with each feature's: to all
+        buffers, or if this raises, to none. Each id counts once, or as often as `occurrences` say."""
         buffers, sharing = self.buffers, self._sharing
         if frozen and not frozen.isdisjoint(buffers):
             if not frozen.issuperset(buffers):
                 others = [GradientBuffer(b.dim) if b in frozen else b for b in self._by_feature]
                 Gradients(others).add(bags, gradients, winners)
             return
-        dim, shape = buffers[0].dim, (bags.batch, sharing.features, buffers[0].dim)
-        if gradients.shape != shape or bags.features != sharing.features:
-            raise InvalidArgumentError(
-                f"the gradient must have shape {shape}, got {gradients.shape}"
-            )
-        if bags.mode == MAX and (winners is None or winners.shape != shape):
-            raise InvalidArgumentError(f"max pooling needs the winners of its lookup, as {shape}")
-        if gradients.strides[2] != 4 and dim > 1:
-            gradients = np.ascontiguousarray(gradients)
+        dim = buffers[0].dim
+        source, kept = _source(bags, sharing.features, dim, gradients, winners)
         ids = buffers[0].expected.take(bags, sharing) or DistinctIds(bags, sharing)
         threads = min(threads_for(bags.size, dim), sharing.tables)
         batch = self._address, ids.lists, bags.address, sharing.address, ids.marks
@@ -235,10 +250,36 @@ class Gradients:
                 buffer.make_room(count)
             if needs & merging.RENUMBERING:
                 run_tasks(merging.renumber, threads, *batch)
-        source = address(gradients), *gradients.strides[:2], address(winners)
+        source = *source, address(occurrences)
         run_tasks(
             merging.add, threads, *batch, per_task, dim, *source, routine, summing.scale(False)
         )
+        del kept
+
+
+def _source(
+    bags: Bags, features: int, dim: int, gradients: Any, winners: Any
+) -> tuple[tuple[int, ...], object]:
+    """The words by which `merging.add` finds the gradients, and what must stay alive for them."""
+    is_list = type(gradients) is list
+    shape = (bags.batch, dim) if is_list else (bags.batch, features, dim)
+    if not is_list:
+        gradients, winners = [gradients], [winners]
+    words: list[int] = []
+    kept = []
+    for own, best in zip(gradients, winners or [None] * len(gradients), strict=True):
+        if own.shape != shape or bags.features != features or len(gradients) != features**is_list:
+            raise InvalidArgumentError(f"the gradient must have shape {shape}, got {own.shape}")
+        if bags.mode == MAX and (best is None or best.shape != shape):
+            raise InvalidArgumentError(f"max pooling needs the winners of its lookup, as {shape}")
+        if own.strides[-1] != 4 and dim > 1:
+            own = np.ascontiguousarray(own)
+        if not is_list:
+            return (address(own), *own.strides[:2], address(best), 0), own
+        kept.append(own)
+        words += address(own), own.strides[0], address(best)
+    listed = packed(words)
+    return (0, 0, 0, 0, listed.address), (kept, listed)
 
 
 @functools.cache
@@ -252,15 +293,17 @@ _scratch = threading.local()
 
 
 @contextmanager
-def merged(ids: Words, gradients: Floats) -> Iterator[GradientBuffer]:
+def merged(
+    ids: Words, gradients: Floats, is_counted: bool = False, occurrences: Words | None = None
+) -> Iterator[GradientBuffer]:
     """The sums of [..., dim] gradients, in memory that this thread reuses after the block."""
     dim = gradients.shape[-1]
     spare: dict[str, GradientBuffer] = vars(_scratch)
-    buffer = spare.pop(str(dim), None)
-    buffer = GradientBuffer(dim) if buffer is None else buffer
+    buffer = spare.pop(kind := f"{dim} {is_counted}", None)
+    buffer = GradientBuffer(dim, is_counted) if buffer is None else buffer
     try:
-        Gradients([buffer]).add(Bags(ids), gradients.reshape(-1, 1, dim))
+        Gradients([buffer]).add(Bags(ids), gradients.reshape(-1, 1, dim), None, occurrences)
         yield buffer
     finally:
         buffer.clear()
-        spare[str(dim)] = buffer
+        spare[kind] = buffer

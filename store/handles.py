@@ -32,7 +32,7 @@ class TableHandle:
         self.name, self.dim = table.name, table.dim
         self.key = f"{REFERENCE_MARK}{_PROCESS}{next(_numbers)}:{table.name}"
         self.lock = fork_safe_lock()
-        self.gradient = GradientBuffer(table.dim)
+        self.gradient = GradientBuffer(table.dim, table.is_counted)
         # Counts backward passes, to warn if nothing trains it. None once it has an optimizer.
         self.unclaimed_passes: int | None = 0
         # By GPU: its cache of rows, and the stream that uses it.

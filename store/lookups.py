@@ -51,7 +51,7 @@ class RowSource(Protocol):
         """Raise if the rows' owner is gone, which a view of its memory would not show."""
 
     def fetch(self, wanted: Sequence[tuple[Any, Words]], out: Floats) -> None:
-        """Fill `out` with the rows of these tables' ids, one table after another."""
+        """Fill the vector `out` with the rows of these tables' ids, one table after another."""
 
 
 class Readable(Protocol):
@@ -126,6 +126,7 @@ class _Lookup:
     """One pooled lookup: its result, and the kernel that fills it.
 
     Given `out`, it pools nothing: that gets each id's row, and the bags only cut up the work.
+    `by_feature` makes the result [features, batch, dim].
     """
 
     # Set by a lookup that has had to tell its ids apart, or was asked to.
@@ -137,9 +138,12 @@ class _Lookup:
         bags: Bags,
         expected: Expected | None = None,
         out: Floats | None = None,
+        by_feature: bool = False,
     ) -> None:
         self.readers, self.bags, self._is_flat = readers, bags, out is not None
-        self.out = new_floats(bags.batch, bags.features, readers.dim) if out is None else out
+        sizes = (bags.features, bags.batch) if by_feature else (bags.batch, bags.features)
+        self.out = new_floats(*sizes, readers.dim) if out is None else out
+        self._by_feature = by_feature
         self.winners = np.zeros(self.out.shape, np.int32) if bags.mode == MAX else None
         self._expected = expected if bags.size <= MOST_KEPT_IDS else None
 
@@ -212,6 +216,7 @@ class _Lookup:
             is_fetched,
             dim,
             0 if self._is_flat else samples_per_task,
+            self._by_feature,
             out,
             0 if self.winners is None else address(self.winners),
         )
@@ -229,22 +234,26 @@ def distinct_ids(
 @profiled("fetch rows")
 def fetch_rows(wanted: Iterable[tuple[Readable, Words]], out: Floats) -> None:
     """Fill `out` with the rows of these tables' ids, one table after another."""
-    done = 0
+    done, floats = 0, out.reshape(-1)
     for source, group in groupby(wanted, lambda pair: pair[0].source):
         pairs = list(group)
-        start, done = done, done + sum(len(ids) for _, ids in pairs)
-        source.fetch(pairs, out[start:done])
+        start, done = done, done + sum(len(ids) * table.dim for table, ids in pairs)
+        source.fetch(pairs, floats[start:done])
 
 
 @reports_out_of_memory
 def read_lists(tables: Sequence[Readable], counts: Sequence[int], ids: Words, out: Floats) -> None:
-    """Fill `out` with the rows of `ids`, of which so many belong to each table of this process."""
-    sizes, most = np.array(counts, np.int64), _ids_per_task(tables[0].dim)
-    steps = most * np.arange(max(counts) // most + 1)
-    starts = (sizes.cumsum() - sizes)[:, None] + np.minimum(steps, sizes[:, None])
-    bags = Bags(ids, len(tables), np.append(starts, len(ids)))
-    was_read = _Lookup(Readers(tables), bags, out=out).run_in_place()
-    assert was_read
+    """Fill the vector `out` with the rows of `ids`, of which so many belong to each table of this
+    process."""
+    for dim, group in groupby(zip(tables, counts, strict=True), lambda pair: pair[0].dim):
+        alike, own = zip(*group, strict=True)
+        sizes, most, total = np.array(own, np.int64), _ids_per_task(dim), sum(own)
+        steps = most * np.arange(max(own) // most + 1)
+        starts = (sizes.cumsum() - sizes)[:, None] + np.minimum(steps, sizes[:, None])
+        bags = Bags(ids[:total], len(alike), np.append(starts, total))
+        was_read = _Lookup(Readers(alike), bags, out=out[: total * dim]).run_in_place()
+        assert was_read
+        ids, out = ids[total:], out[total * dim :]
 
 
 def lookup(table: Readable, ids: Words) -> Floats:
@@ -270,7 +279,7 @@ def pool_distinct_rows(readers: Readers, bags: Bags) -> tuple[Floats, Floats, ND
     """The pooled rows, the distinct rows that they were pooled from, and each id's place among
     those. The last of those rows is zeros, for padding."""
     each = _Lookup(readers, bags)
-    rows = _run_on_fetched_rows([each])
+    rows = _run_on_fetched_rows([each]).reshape(-1, readers.dim)
     assert each.distinct is not None
     places = each.distinct.places(bags)
     rows[-1] = 0
@@ -280,19 +289,19 @@ def pool_distinct_rows(readers: Readers, bags: Bags) -> tuple[Floats, Floats, ND
 
 
 @reports_out_of_memory
-def pool_together(requests: Sequence[tuple[Readers, Bags, Expected | None]]) -> list[Floats]:
-    """Several lookups, with one request to each shard for each dim."""
-    lookups = [_Lookup(*request) for request in requests]
-    waiting: dict[tuple[int, int], list[_Lookup]] = {}
+def pool_together(
+    requests: Sequence[tuple[Readers, Bags, Expected | None]], by_feature: bool = False
+) -> list[tuple[Floats, NDArray[np.int32] | None]]:
+    """Several of `pool`, with one request to each shard."""
+    lookups = [_Lookup(*request, by_feature=by_feature) for request in requests]
+    waiting: dict[int, list[_Lookup]] = {}
     for each in lookups:
         if not each.run_in_place():
-            waiting.setdefault((id(each.readers.tables[0].source), each.readers.dim), []).append(
-                each
-            )
+            waiting.setdefault(id(each.readers.tables[0].source), []).append(each)
     for alike in waiting.values():
         for group in _within_request_size(alike):
             _run_on_fetched_rows(group)
-    return [each.finish() for each in lookups]
+    return [(each.finish(), each.winners) for each in lookups]
 
 
 def _within_request_size(lookups: list[_Lookup]) -> list[list[_Lookup]]:
@@ -309,14 +318,14 @@ def _within_request_size(lookups: list[_Lookup]) -> list[list[_Lookup]]:
 
 
 def _run_on_fetched_rows(lookups: Sequence[_Lookup]) -> Floats:
-    """All have one dim. Returns the rows, with one to spare."""
+    """Returns the rows as a vector, with one to spare."""
     wanted: list[tuple[Readable, Words]] = []
     starts = [0]
     for each in lookups:
         each.distinct = DistinctIds(each.bags, each.readers.sharing)
         wanted += zip(each.readers.tables, each.distinct.by_table(), strict=True)
-        starts.append(starts[-1] + sum(each.distinct.counts()))
-    rows = new_floats(starts[-1] + 1, lookups[0].readers.dim)
+        starts.append(starts[-1] + sum(each.distinct.counts()) * each.readers.dim)
+    rows = new_floats(starts[-1] + lookups[0].readers.dim)
     fetch_rows(wanted, rows)
     for each, start in zip(lookups, starts, strict=False):
         each.run_on(rows[start:])

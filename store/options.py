@@ -24,6 +24,8 @@ class TableOptions:
     max_rows: int | None = None
     evict: str = "lru"
     cache_rows: int = 0
+    count: bool = False
+    max_norm: float | None = None
 
     def __post_init__(self) -> None:
         vars(self).update(
@@ -36,10 +38,20 @@ class TableOptions:
             evict=check_choice("evict", self.evict, ("lru", "lfu")),
             cache_rows=check_int("cache_rows", self.cache_rows, 0, MAX_CACHE_ROWS),
         )
+        if not isinstance(self.count, bool):
+            raise InvalidArgumentError(f"count must be True or False, got {self.count!r:.100}")
+        if self.max_norm is not None:
+            vars(self)["max_norm"] = check_float("max_norm", self.max_norm)
+            if self.max_norm < 1e-30:
+                raise InvalidArgumentError(f"max_norm must be above 0, got {self.max_norm!r}")
         if self.max_rows is None and self.evict != "lru":
             raise InvalidArgumentError(f"evict={self.evict!r} needs max_rows too")
         if self.max_rows is not None:
             vars(self)["max_rows"] = check_int("max_rows", self.max_rows, 1, 2**62)
+
+    def as_dict(self) -> dict[str, Any]:
+        """Files hold `count` and `max_norm` only where they are set."""
+        return {k: v for k, v in asdict(self).items() if v or k not in ("count", "max_norm")}
 
 
 _TABLE_OPTIONS = tuple(each.name for each in fields(TableOptions))[1:]
@@ -121,11 +133,18 @@ def options_from(flat: dict[str, Any]) -> tuple[TableOptions, OptimizerSettings]
 
 def flat_options(options: TableOptions, optimizer: OptimizerSettings) -> dict[str, Any]:
     """What `parse_options` takes."""
-    return {**asdict(options), "optimizer": optimizer.name, "lr": optimizer.lr, **optimizer.options}
+    return {
+        **options.as_dict(),
+        "optimizer": optimizer.name,
+        "lr": optimizer.lr,
+        **optimizer.options,
+    }
 
 
 def require_same_options(name: str, found: dict[str, Any], wanted: dict[str, Any]) -> None:
-    for key, value in wanted.items():
+    unset = {"count": False, "max_norm": None}
+    found = unset | found
+    for key, value in (unset | wanted).items():
         if found[key] != value:
             raise InvalidArgumentError(
                 f"table {name!r} exists with {key}={found[key]!r}, not {value!r}; "

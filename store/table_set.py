@@ -12,6 +12,8 @@ from .local.updates import UpdatePlan
 from .lookups import Readers
 from .remembered import Remembered
 
+_MOST_PARTS = 1024
+
 
 class Route:
     """Who applies a step of these tables. A place is that of a table's rate."""
@@ -40,12 +42,21 @@ class TableSet:
         # These guard the gradients.
         self.locks = LockSet(self.distinct)
         self._readers: Remembered[Readers] = Remembered()
+        self._parts: dict[tuple[int, ...], TableSet] = {}
         self._route: Remembered[Route] = Remembered()
 
     @cached_attribute
     def gradients(self) -> Gradients:
         """On first use, since it loads a kernel, which inferring an op's outputs must not do."""
         return Gradients([handle.gradient for handle in self.handles])
+
+    def part(self, features: Sequence[int]) -> "TableSet":
+        key = tuple(features)
+        if (found := self._parts.get(key)) is None:
+            if len(self._parts) >= _MOST_PARTS:
+                self._parts.clear()
+            found = self._parts[key] = TableSet([self.handles[n] for n in key])
+        return found
 
     def settle(self) -> None:
         """Wait for the steps that this process has sent to them."""

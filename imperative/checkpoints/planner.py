@@ -80,9 +80,13 @@ def _resize_tables(path: Path, entries: dict[Any, Any], saved: Mapping[str, Any]
         prefixes = [key.removesuffix(last) for key in map(str, entries) if key.endswith(last)]
         for keys in ([prefix + name for name in names] for prefix in prefixes):
             if all(isinstance(entries.get(key), torch.Tensor) for key in keys):
-                for key in keys:
+                for key in [*keys, keys[0].removesuffix("ids") + "counts"]:
                     found: Any = saved.get(".".join(map(str, (*path, key))))
-                    if hasattr(found, "size") and found.size != entries[key].shape:
+                    if (
+                        key in entries
+                        and hasattr(found, "size")
+                        and found.size != entries[key].shape
+                    ):
                         entries[key] = _empty_like(found)
 
 

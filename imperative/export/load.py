@@ -25,7 +25,7 @@ from .folder import (
     table_file,
 )
 from .nesting import Layout, assemble, take_apart
-from .tables import read_table
+from .tables import read_table_file
 
 _ATTEMPTS = 5
 
@@ -124,7 +124,7 @@ def _load(folder: Path, manifest: Manifest) -> ExportedModel:
     graph_file = checked_file(folder, GRAPH_FILE, manifest)
     by_key, by_name = {}, {}
     for number, entry in enumerate(manifest.tables):
-        table = read_table(checked_file(folder, table_file(number), manifest), entry.table)
+        table = read_table_file(checked_file(folder, table_file(number), manifest), entry.table)
         by_key[entry.key] = by_name[entry.name] = table
     graph = Graph.load(graph_file, tables=by_key)
     for layout, values in ((manifest.arguments, graph.inputs), (manifest.result, graph.outputs)):

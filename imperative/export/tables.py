@@ -1,7 +1,7 @@
 """An export's table files.
 
 Each is safetensors: `ids` int64 [n], sorted; `rows` [n, dim]; with int8 rows, `scales` float32 [n];
-`seed` int64 []; and the metadata `options`, a JSON object with `init`, `init_scale`, `dtype`
+`seed` int64 []; for a table that counts, `counts` int64 [n]; and the metadata `options`, a JSON object with `init`, `init_scale`, `dtype`
 and, unless it is 0, `cache_rows`.
 """
 
@@ -15,8 +15,10 @@ import safetensors.torch
 import torch
 from numpy.typing import NDArray
 
+from ...core.dispatch import apply
 from ...core.native.arrays import Words
 from ...core.process.locks import locked
+from ...ops.table.retrieval import TableSetCounts
 from ...store.options import TableOptions
 from ...store.transfer.copier import copy_out
 from ...store.transfer.sorted_rows import SortedRows
@@ -39,19 +41,23 @@ def write_tables(tables: Sequence[Table], folder: Path, dtype: str | None) -> No
             _write_table(folder / name, options, *copied.items(name), dtype or options.dtype)
 
 
-def read_table(path: Path, name: str) -> Table:
+def read_table_file(path: Path, name: str) -> Table:
     try:
         with safetensors.safe_open(path, "pt") as file:
             options = json.loads(file.metadata()["options"])
             ids, rows, seed = map(file.get_tensor, ("ids", "rows", "seed"))
+            counts = file.get_tensor("counts") if "counts" in file.keys() else None  # noqa: SIM118
             if rows.dtype == torch.int8:
                 rows = rows * file.get_tensor("scales")[:, None]
         init = {key: options[key] for key in ("init", "init_scale")}
         # The table's own dtype, since its initial values are rounded to that.
         dtype = options.get("dtype", "float32")
         init["cache_rows"] = options.get("cache_rows", 0)
+        init["count"] = counts is not None
         table = private_table(name, rows.shape[1], seed=int(seed), dtype=dtype, **init)
         table.put(ids, rows)
+        if counts is not None:
+            apply(TableSetCounts(table._reference), ids, counts)
     except (safetensors.SafetensorError, OSError, LookupError, TypeError, ValueError) as error:
         raise damaged(path, repr(error)) from error
     return table
@@ -68,11 +74,13 @@ def _stored_rows(rows: torch.Tensor, dtype: str) -> dict[str, torch.Tensor]:
 
 
 def _write_table(
-    path: Path, options: TableOptions, ids: Words, stored: NDArray[Any], dtype: str
+    path: Path, options: TableOptions, ids: Words, stored: NDArray[Any], counts: Words, dtype: str
 ) -> None:
     rows = torch.from_numpy(stored.view(f"i{stored.itemsize}")).view(getattr(torch, options.dtype))
     tensors = {"ids": torch.from_numpy(ids), "seed": torch.tensor(options.seed, device="cpu")}
     tensors |= _stored_rows(rows if dtype == options.dtype else rows.float(), dtype)
+    if options.count:
+        tensors["counts"] = torch.from_numpy(counts)
     kept = {"init": options.init, "init_scale": options.init_scale, "dtype": options.dtype}
     if options.cache_rows:
         kept["cache_rows"] = options.cache_rows

@@ -14,10 +14,44 @@ from ...core.torch_private.training import metadata_of
 from ...store.names import seed_from_name
 from ..table import Table, private_table
 from .inputs import bags_of
-from .table_module import TableModule
+from .table_module import OneDimModule, TableModule
 
 
-class EmbeddingCollection(TableModule):
+class FeatureModule(TableModule):
+    """A module with a table for each feature, which several may share."""
+
+    _tables: dict[str, Table]
+
+    @property
+    def features(self) -> list[str]:
+        """In the order of the output."""
+        return list(self._tables)
+
+    @property
+    def tables(self) -> Mapping[str, Table]:
+        """Each feature's table."""
+        return MappingProxyType(self._tables)
+
+    def _take_tables(self, tables: dict[str, Table], draws_seed: Mapping[Table, bool]) -> None:
+        """`draws_seed` has those that the module has made."""
+        self._tables = tables
+        by_prefix = self._tables_by_prefix().items()
+        self._made = {prefix: draws_seed[each] for prefix, each in by_prefix if each in draws_seed}
+
+    def _tables_of(self, features: Iterable[Any]) -> tuple[Table, ...]:
+        """No features stand for all."""
+        tables = self._tables
+        return tuple([tables[name] for name in features]) if features else (*tables.values(),)
+
+    def _tables_by_prefix(self) -> Mapping[str, Table]:
+        # Sorted, so that what a model and its optimizer saved fits any order of the features.
+        first: dict[Table, str] = {}
+        for feature in sorted(self._tables):
+            first.setdefault(self._tables[feature], feature)
+        return {f"tables.{feature}.": table for table, feature in first.items()}
+
+
+class EmbeddingCollection(FeatureModule, OneDimModule):
     """Looks up and pools many features in one call.
 
     Args:
@@ -61,20 +95,8 @@ class EmbeddingCollection(TableModule):
                 f"{', '.join(table_options)} cannot be set for tables that exist; "
                 "give them to create_table()"
             )
-        self._tables = {feature: tables[source] for feature, source in sources.items()}
-        made = {table for source, table in tables.items() if isinstance(source, str)}
-        by_prefix = self._tables_by_prefix()
-        self._made = {prefix: seed is None for prefix in by_prefix if by_prefix[prefix] in made}
-
-    @property
-    def features(self) -> list[str]:
-        """In the order of the output."""
-        return list(self._tables)
-
-    @property
-    def tables(self) -> Mapping[str, Table]:
-        """Each feature's table."""
-        return MappingProxyType(self._tables)
+        made = {table: seed is None for source, table in tables.items() if isinstance(source, str)}
+        self._take_tables({feature: tables[source] for feature, source in sources.items()}, made)
 
     def forward(self, batch: Any) -> torch.Tensor:
         """Pool each feature's bags.
@@ -85,9 +107,9 @@ class EmbeddingCollection(TableModule):
                 - ids `[batch, features]`;
                 - `(values, offsets)` or `(values, offsets, weights)`, feature by feature, with
                   features x batch + 1 offsets;
-                - a dict from each feature to ids `[batch]` or `[batch, length]`, or to such a
-                  tuple with batch + 1 offsets;
-                - a TorchRec `KeyedJaggedTensor`.
+                - a dict from each feature to ids `[batch]` or `[batch, length]`, a nested tensor,
+                  or such a tuple with batch + 1 offsets;
+                - a TorchRec `KeyedJaggedTensor`, also with `inverse_indices`.
 
         Returns:
             `[batch, features, dim]`.
@@ -95,7 +117,7 @@ class EmbeddingCollection(TableModule):
         Raises:
             InvalidArgumentError: A feature is missing, or the batch sizes differ.
         """
-        return self._pool(*bags_of(batch, self.features))
+        return self._pool((), self.mode, self.padding_id, *bags_of(batch, self.features))
 
     def extra_repr(self) -> str:
         names = self.features
@@ -123,15 +145,10 @@ class EmbeddingCollection(TableModule):
             )
         super()._load_from_state_dict(state_dict, prefix, metadata, *rest)
 
-    def _feature_tables(self) -> Iterable[Table]:
-        return self._tables.values()
 
-    def _tables_by_prefix(self) -> Mapping[str, Table]:
-        # Sorted, so that what a model and its optimizer saved fits any order of the features.
-        first: dict[Table, str] = {}
-        for feature in sorted(self._tables):
-            first.setdefault(self._tables[feature], feature)
-        return {f"tables.{feature}.": table for table, feature in first.items()}
+def check_feature_names(names: list[Any]) -> None:
+    if not names or not all(isinstance(name, str) and name for name in names):
+        raise InvalidArgumentError(f"features must be one or more names, got {names!r:.200}")
 
 
 def _sources(features: Any) -> dict[str, str | Table]:
@@ -139,8 +156,7 @@ def _sources(features: Any) -> dict[str, str | Table]:
     if isinstance(features, (str, set, frozenset)) or not isinstance(features, Iterable):
         raise InvalidArgumentError(f"features must be a list or a dict, got {features!r:.100}")
     names = list(features)
-    if not names or not all(isinstance(name, str) and name for name in names):
-        raise InvalidArgumentError(f"features must be one or more names, got {names!r:.200}")
+    check_feature_names(names)
     name, count = Counter(names).most_common(1)[0]
     if count > 1:
         raise InvalidArgumentError(

@@ -7,12 +7,21 @@ import torch
 
 from ...core.errors import InvalidArgumentError
 from ...ops.support.tensors import expect
-from ..conversion import Data, as_floats, as_ids, as_weights
+from ..conversion import (
+    Data,
+    as_floats,
+    as_ids,
+    as_nested,
+    as_weights,
+    even_offsets,
+    is_nested,
+    unnested,
+)
 from ..table import Table, private_table
-from .table_module import TableModule
+from .table_module import OneDimModule
 
 
-class OneTableModule(TableModule):
+class OneTableModule(OneDimModule):
     def __init__(
         self,
         dim: int,
@@ -62,8 +71,8 @@ class OneTableModule(TableModule):
     def _tables_by_prefix(self) -> Mapping[str, Table]:
         return {"": self.table}
 
-    def _feature_tables(self) -> Iterable[Table]:
-        return [self.table]
+    def _tables_of(self, features: Iterable[Any]) -> tuple[Table, ...]:
+        return (self.table,)
 
 
 class Embedding(OneTableModule):
@@ -100,13 +109,18 @@ class Embedding(OneTableModule):
         """Look ids up.
 
         Args:
-            ids: Integers of any shape.
+            ids: Integers of any shape, or a nested tensor of them.
 
         Returns:
-            `[*ids.shape, dim]`.
+            `[*ids.shape, dim]`, nested if they are.
         """
-        ids = as_ids(ids)
-        return self._pool(ids.reshape(-1, 1)).view(*ids.shape, self.dim)
+        if is_nested(ids):
+            values, offsets = unnested(ids)
+            return as_nested(self._rows(as_ids(values)), offsets, ids)
+        return self._rows(as_ids(ids))
+
+    def _rows(self, ids: torch.Tensor) -> torch.Tensor:
+        return self._pool((), "sum", self.padding_id, ids.reshape(-1, 1)).view(*ids.shape, self.dim)
 
     def extra_repr(self) -> str:
         return self._describe()
@@ -150,7 +164,7 @@ class EmbeddingBag(OneTableModule):
         """Pool each bag.
 
         Args:
-            ids: `[bags, length]`, or `[n]` with `offsets`.
+            ids: `[bags, length]`, a nested tensor, or `[n]` with `offsets`.
             offsets: Where each bag starts.
             per_sample_weights: A factor for each id, with `mode="sum"`.
 
@@ -160,22 +174,29 @@ class EmbeddingBag(OneTableModule):
         Raises:
             InvalidArgumentError: A shape is wrong, or the offsets do not rise from 0.
         """
+        has_last_offset = self.include_last_offset
+        if is_nested(ids):
+            if offsets is not None:
+                raise InvalidArgumentError("a nested tensor has its own offsets; pass no others")
+            (ids, offsets), has_last_offset = unnested(ids), True
+            if is_nested(per_sample_weights):
+                per_sample_weights = unnested(per_sample_weights)[0]
         ids = as_ids(ids)
         if offsets is None:
             expect("ids without offsets", ids, torch.int64, ("bags", "length"))
-            offsets = torch.arange(ids.shape[0] + 1, device=ids.device) * ids.shape[1]
+            offsets = even_offsets(ids)
         else:
             offsets = as_ids(offsets, "offsets")
             expect("ids with offsets", ids, torch.int64, ("n",))
             expect("offsets", offsets, torch.int64, ("bags",))
-            if not self.include_last_offset:
+            if not has_last_offset:
                 offsets = torch.cat([offsets, offsets.new_full((1,), ids.shape[0])])
         bags = [ids.flatten(), offsets]
         if per_sample_weights is not None:
             weights = as_weights(per_sample_weights, "per_sample_weights")
             expect("per_sample_weights", weights, torch.float32, ids.shape)
             bags.append(weights.flatten())
-        return self._pool(*bags).squeeze(1)
+        return self._pool((), self.mode, self.padding_id, *bags).squeeze(1)
 
     def extra_repr(self) -> str:
         return self._describe(f"mode={self.mode!r}")

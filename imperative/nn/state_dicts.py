@@ -1,4 +1,7 @@
-"""A table in a module's state dict: `ids` int64 [n], `rows` float32 [n, dim] and `seed` int64."""
+"""A table in a module's state dict: `ids` int64 [n], `rows` float32 [n, dim] and `seed` int64.
+
+A table that counts also has `counts` int64 [n].
+"""
 
 import functools
 import weakref
@@ -13,13 +16,14 @@ from ...core.dispatch import apply
 from ...core.errors import InvalidArgumentError
 from ...ops.support.tensors import expect, to_array
 from ...ops.table.contents import TableReplace
+from ...ops.table.retrieval import TableSetCounts, check_counts
 from ...store.contents import check_rows
 from ..conversion import as_floats, as_ids
 from ..distributed.shared_tables import change_together, settle_tables
 from ..optim.state_matching import note_row_load
 from ..table import Table
 
-KEYS = ("ids", "rows", "seed")
+KEYS = ("ids", "rows", "seed", "counts")
 
 # Where each table was last saved. Met again in the same state dict, it gives the same tensors, as
 # tied weights do, and `torch.save` writes them once.
@@ -39,15 +43,20 @@ def tables_left_out() -> Iterator[None]:
         _left_out.reset(token)
 
 
+def _keys_of(table: Table) -> tuple[str, ...]:
+    return KEYS if table._handle.gradient.is_counted else KEYS[:-1]
+
+
 def _tensors_of(table: Table, destination: dict[str, Any], prefix: str) -> list[torch.Tensor]:
     if table in _saved:
         earlier, saved_rows = _saved[table]
         same = earlier + "rows" in destination and destination[earlier + "rows"] is saved_rows()
         if same and earlier != prefix:
-            return [destination[earlier + key] for key in KEYS]
+            return [destination[earlier + key] for key in _keys_of(table)]
     ids, rows = table.items()
     _saved[table] = prefix, weakref.ref(rows)
-    return [ids, rows, torch.tensor(table.seed, device="cpu")]
+    counts = [table.counts(ids)] if "counts" in _keys_of(table) else []
+    return [ids, rows, torch.tensor(table.seed, device="cpu"), *counts]
 
 
 def save_tables(
@@ -58,30 +67,38 @@ def save_tables(
         return []
     for own, table in tables.items():
         tensors = _tensors_of(table, destination, prefix + own)
-        destination.update(zip([prefix + own + key for key in KEYS], tensors, strict=True))
+        destination.update(zip([prefix + own + key for key in KEYS], tensors, strict=False))
     return [destination[prefix + own + "rows"] for own in tables]
 
 
 def _take(
     table: Table, source: dict[str, Any], prefix: str
-) -> tuple[TableReplace, torch.Tensor, torch.Tensor]:
+) -> tuple[TableReplace, torch.Tensor, torch.Tensor, torch.Tensor | None]:
+    counts = None
     if prefix + "rows" in source:
-        ids, rows, seed = (source.pop(prefix + key) for key in KEYS)
+        ids, rows, seed = (source.pop(prefix + key) for key in KEYS[:-1])
         ids, seed, key = as_ids(ids, prefix + "ids"), as_ids(seed, prefix + "seed"), prefix + "rows"
         expect(prefix + "ids", ids, torch.int64, ("n",))
         expect(prefix + "seed", seed, torch.int64, ())
         rows = as_floats(rows, key)
+        if "counts" in _keys_of(table) and prefix + "counts" in source:
+            counts = as_ids(source.pop(prefix + "counts"), prefix + "counts")
+            check_counts(ids, counts)
     else:
         key = prefix + "weight"
         rows, seed = as_floats(source.pop(key), key), table.seed
         ids = torch.arange(len(rows) if rows.ndim else 0, device="cpu")
     expect(key, rows, torch.float32, (len(ids), table.dim))
     check_rows(table.name, key, to_array(ids), to_array(rows), table.dim)
-    return TableReplace(table._reference, int(seed)), ids, rows.detach()
+    return TableReplace(table._reference, int(seed)), ids, rows.detach(), counts
 
 
-def _replace(op: TableReplace, ids: torch.Tensor, rows: torch.Tensor) -> None:
+def _replace(
+    op: TableReplace, ids: torch.Tensor, rows: torch.Tensor, counts: torch.Tensor | None = None
+) -> None:
     apply(op, ids, rows)
+    if counts is not None:
+        apply(TableSetCounts(op.table), ids, counts)
 
 
 class _Visit(NamedTuple):
@@ -102,11 +119,11 @@ def _visit(table: Table, missing: list[str]) -> _Visit:
     return _visits[table]
 
 
-def _report_missing(visit: _Visit) -> None:
+def _report_missing(visit: _Visit, keys: tuple[str, ...]) -> None:
     """safetensors saves tied tensors once, and on loading expects exactly those keys to be missing
     that share memory in the model's state dict. An empty table's `ids` and `rows` have none."""
     for prefix in visit.lacking:
-        for key in KEYS:
+        for key in keys:
             is_missing = key == "seed" or not (visit.was_empty and visit.loaded)
             if is_missing and prefix + key not in visit.missing:
                 visit.missing.append(prefix + key)
@@ -124,14 +141,18 @@ def load_tables(
     loads, visits = {}, {table: _visit(table, missing) for table in tables.values()}
     for own, table in tables.items():
         start = prefix + own
-        absent = [key for key in KEYS if start + key not in source]
+        keys = _keys_of(table)
+        absent = [key for key in keys if start + key not in source]
         if absent == ["seed"] and not len(source[start + "ids"]):  # saved empty, and tied
-            del source[start + "ids"], source[start + "rows"]
-            absent = list(KEYS)
-        if not absent or (len(absent) == len(KEYS) and start + "weight" in source):
+            absent = list(keys)
+            for key in keys:
+                source.pop(start + key, None)
+        if absent == ["counts"]:  # it keeps those that it has
+            missing.append(start + "counts")
+        if absent in ([], ["counts"]) or (len(absent) == len(keys) and start + "weight" in source):
             loads[table] = _take(table, source, start)
             visits[table].loaded.append(start)
-        elif len(absent) == len(KEYS):
+        elif len(absent) == len(keys):
             visits[table].lacking.append(start)
         else:
             raise InvalidArgumentError(
@@ -141,8 +162,8 @@ def load_tables(
     for table, load in loads.items():
         change_together([table], functools.partial(_replace, *load))
     for table, visit in visits.items():
-        _report_missing(visit)
-        op, ids, _ = loads.get(table, (None, None, None))
+        _report_missing(visit, _keys_of(table))
+        op, ids = loads[table][:2] if table in loads else (None, None)
         if op is not None or not visit.loaded:
             note_row_load(table, ids, None if op is None else op.seed)
 

@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -15,6 +15,7 @@ from ...core.op_def import OpDef
 from ...core.torch_private.autograd import is_vmapped
 from ...core.torch_private.training import ModuleWithOwnKeys, metadata_of
 from ...ops import PooledLookup
+from ...ops.embedding.features import FeatureLookups
 from ...store.kernels.bags import MODES
 from ..distributed.shared_tables import change_together
 from ..gradients.anchors import adopt, tables_of
@@ -32,6 +33,13 @@ class _KeptOps(dict[type[OpDef], tuple[Any, OpDef]]):
         return tuple, ()
 
 
+class Lookup(NamedTuple):
+    feature: str
+    mode: str
+    padding_id: int | None
+    bags: list[torch.Tensor]
+
+
 class TableModule(ModuleWithOwnKeys):
     """Its one parameter, `anchor`, is empty and stands for the tables. Autograd reaches them
     through it, freezing it freezes them, its `.grad` is theirs, and its dtype is the output's."""
@@ -44,11 +52,8 @@ class TableModule(ModuleWithOwnKeys):
     _watch: AveragingWatch | None = None
     _is_averaged = False
 
-    def __init__(self, dim: int, mode: str, padding_id: int | None, device: Any = None) -> None:
+    def __init__(self, device: Any) -> None:
         super().__init__()
-        self.dim = check_int("dim", dim, 1, MAX_DIM)
-        self.mode = check_choice("mode", mode, MODES)
-        self.padding_id = None if padding_id is None else check_word("padding_id", padding_id)
         self.anchor = torch.nn.Parameter(torch.empty(0, device=device))
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -123,42 +128,74 @@ class TableModule(ModuleWithOwnKeys):
         """Each distinct table, under the prefix of its keys in this module's state dict."""
         raise NotImplementedError
 
-    def _feature_tables(self) -> Iterable[Table]:
-        raise NotImplementedError
-
-    def _existing(self, table: Table | str) -> Table:
-        table = table if isinstance(table, Table) else current_store().table(table)
-        if table.dim != self.dim:
-            raise InvalidArgumentError(
-                f"table {table.name!r} has dim {table.dim}, but the module's is {self.dim}"
-            )
-        return table
-
-    def _pool(self, *bags: torch.Tensor) -> torch.Tensor:
-        is_compiling = torch.compiler.is_compiling()
+    def _live_anchor(self, is_compiling: bool) -> torch.Tensor:
         if (self._is_averaged or not is_compiling) and self._watch is not None:
             self._watch.check()
-        anchor, tables = self.anchor, self._feature_tables()
-        if not is_compiling and anchor is not self._linked and not is_recording():
-            self._meet(anchor)
+        anchor = self.anchor
+        if not is_compiling:
+            if anchor is not self._linked and not is_recording():
+                self._meet(anchor)
+            if torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
+                raise TraceError("torch.jit.trace would freeze this lookup's result; use sl.trace")
+        return anchor
+
+    def _pool(
+        self, features: Iterable[Any], mode: str, padding_id: int | None, *bags: torch.Tensor
+    ) -> torch.Tensor:
+        """[batch, features, dim], for features of one dim."""
+        is_compiling = torch.compiler.is_compiling()
+        anchor, tables = self._live_anchor(is_compiling), self._tables_of(features)
         frozen = not anchor.requires_grad
-        weights_grad = len(bags) == 3 and bags[2].requires_grad and torch.is_grad_enabled()
+        weights_grad = _has_learned_weights(bags)
         distinct_rows = weights_grad
         trains = self.training and not frozen and torch.is_grad_enabled()
-        settings = (self.mode, self.padding_id, frozen, weights_grad, distinct_rows, trains)
+        settings = (mode, padding_id, frozen, weights_grad, distinct_rows, trains)
         pooled: torch.Tensor
         if is_compiling and torch.compiler.is_dynamo_compiling():
             keys = [table._handle.key for table in tables]
             pooled = torch.ops.sparseloom.pooled_lookup(anchor, list(bags), keys, *settings)[0]
-        elif torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
-            raise TraceError("torch.jit.trace would freeze this lookup's result; use sl.trace")
         elif anchor.is_meta:
-            shape: Any = PooledLookup(references(tables), *settings).pooled_shape(bags)
-            pooled = anchor.sum().float().expand(shape).contiguous()
+            pooled = _on_meta(
+                anchor, PooledLookup(references(tables), *settings).pooled_shape(bags)
+            )
         else:
-            pooled = apply(self._op(PooledLookup, (*tables,), *settings), anchor, *bags)[0]
-        result: torch.Tensor = pooled if anchor.dtype == torch.float32 else pooled.to(anchor.dtype)
-        return result
+            pooled = apply(self._op(PooledLookup, tables, *settings), anchor, *bags)[0]
+        return pooled if anchor.dtype == torch.float32 else pooled.to(anchor.dtype)
+
+    def _look_up_each(self, lookups: Sequence[Lookup]) -> list[torch.Tensor]:
+        """In one call, except for a feature whose weights need a gradient, and so its rows."""
+        fused = [each for each in lookups if not _has_learned_weights(each.bags)]
+        results = iter(self._fused(fused) if fused else ())
+        return [
+            self._pool([each.feature], each.mode, each.padding_id, *each.bags).squeeze(1)
+            if _has_learned_weights(each.bags)
+            else next(results)
+            for each in lookups
+        ]
+
+    def _fused(self, lookups: Sequence[Lookup]) -> Sequence[torch.Tensor]:
+        is_compiling = torch.compiler.is_compiling()
+        features, modes, paddings, bags = zip(*lookups, strict=True)
+        anchor, tables = self._live_anchor(is_compiling), self._tables_of(features)
+        frozen, inputs = not anchor.requires_grad, [tensor for own in bags for tensor in own]
+        settings = (
+            *(modes, tuple([len(own) for own in bags])),
+            *(tuple([e is not None for e in paddings]), tuple([e or 0 for e in paddings])),
+            *(frozen, self.training and not frozen and torch.is_grad_enabled()),
+        )
+        if is_compiling and torch.compiler.is_dynamo_compiling():
+            keys = [table._handle.key for table in tables]
+            found = torch.ops.sparseloom.feature_lookups(anchor, inputs, keys, *settings)
+        elif anchor.is_meta:
+            shapes = FeatureLookups(references(tables), *settings).shapes(inputs)  # type: ignore[arg-type]
+            found = [_on_meta(anchor, shape) for shape in shapes]
+        else:
+            found = apply(self._op(FeatureLookups, tables, *settings), anchor, *inputs)
+        rows: Sequence[torch.Tensor] = found[: len(lookups)]
+        return rows if anchor.dtype == torch.float32 else [each.to(anchor.dtype) for each in rows]
+
+    def _tables_of(self, features: Iterable[Any]) -> tuple[Table, ...]:
+        raise NotImplementedError
 
     def _op(self, kind: type[OpDef], tables: tuple[Table, ...], *settings: Any) -> OpDef:
         """The last op of this kind if it still fits, since one that has run before is faster."""
@@ -176,9 +213,7 @@ class TableModule(ModuleWithOwnKeys):
 
     def _describe(self, *details: str) -> str:
         rows = "rows=" + _count_rows(self._tables_by_prefix().values())
-        padding = [] if self.padding_id is None else [f"padding_id={self.padding_id}"]
-        frozen = [] if self.anchor.requires_grad else ["frozen"]
-        return ", ".join([f"dim={self.dim}", *details, *padding, rows, *frozen])
+        return ", ".join([*details, rows, *["frozen"] * (not self.anchor.requires_grad)])
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -211,6 +246,36 @@ class TableModule(ModuleWithOwnKeys):
         state_dict[prefix + "anchor"] = anchor
         super()._load_from_state_dict(state_dict, prefix, metadata, strict, missing, *rest)
         self._link_anchor()
+
+
+class OneDimModule(TableModule):
+    """All of its features have the same settings."""
+
+    def __init__(self, dim: int, mode: str, padding_id: int | None, device: Any = None) -> None:
+        super().__init__(device)
+        self.dim = check_int("dim", dim, 1, MAX_DIM)
+        self.mode = check_choice("mode", mode, MODES)
+        self.padding_id = None if padding_id is None else check_word("padding_id", padding_id)
+
+    def _existing(self, table: Table | str) -> Table:
+        table = table if isinstance(table, Table) else current_store().table(table)
+        if table.dim != self.dim:
+            raise InvalidArgumentError(
+                f"table {table.name!r} has dim {table.dim}, but the module's is {self.dim}"
+            )
+        return table
+
+    def _describe(self, *details: str) -> str:
+        padding = [] if self.padding_id is None else [f"padding_id={self.padding_id}"]
+        return super()._describe(f"dim={self.dim}", *details, *padding)
+
+
+def _has_learned_weights(bags: Sequence[torch.Tensor]) -> bool:
+    return len(bags) == 3 and bags[2].requires_grad and torch.is_grad_enabled()
+
+
+def _on_meta(anchor: torch.Tensor, shape: Any) -> torch.Tensor:
+    return anchor.sum().float().expand(shape).contiguous()
 
 
 def _count_rows(tables: Iterable[Table]) -> str:

@@ -79,7 +79,7 @@ def _push(op: PushGpupsSparse, *inputs: torch.Tensor) -> list[torch.Tensor]:
                 outputs |= split_rows(rows, ids, slots)
             else:
                 outputs |= {s: grads[s].detach().to(ids[s].device, copy=True) for s in slots}
-            gradient = buffers.enter_context(merged(bags.ids[:0], rows[:0]))
+            gradient = buffers.enter_context(merged(bags.ids[:0], rows[:0], table.is_counted))
             Gradients([gradient]).add(bags, rows)
             if not gradient.settle():
                 _refuse(table.name, gradient, {s: (ids[s].cpu(), grads[s].cpu()) for s in slots})
@@ -105,7 +105,7 @@ def _update(sums: Sequence[tuple[TableBackend, GradientBuffer]]) -> None:
         table.add_to_step(plan, gradient)
     apply_updates([(table, gradient, None) for table, gradient in plan.local])
     for table, gradient in itertools.chain(*plan.served.values()):
-        table.update(gradient.ids, gradient.sums)
+        table.update(gradient.ids, gradient.sums, None, gradient.occurrences)
 
 
 def _push_effects(op: PushGpupsSparse) -> Effects:

@@ -52,7 +52,31 @@ def pool_each(requests: Sequence[PoolRequest]) -> list[torch.Tensor]:
             for _, tables, bags, trains in requests
         ]
     )
-    return [to_tensor(array, request[0]) for array, request in zip(arrays, requests, strict=True)]
+    return [
+        to_tensor(array, request[0]) for (array, _), request in zip(arrays, requests, strict=True)
+    ]
+
+
+def pool_by_feature(
+    beside: torch.Tensor,
+    requests: Sequence[tuple[TableSet, Bags, Sequence[Sequence[int]]]],
+    trains: bool,
+) -> list[list[list[torch.Tensor]]]:
+    """For each feature of each request, its rows in the given shape, and then any winners."""
+    if _pools_on_gpu(beside):
+        return [
+            [[each[:, n].clone().view(shape) for each in whole] for n, shape in enumerate(shapes)]
+            for tables, bags, shapes in requests
+            for whole in [pool_beside(beside, tables, bags)]
+        ]
+    asked = [(tables.readers(), bags, _expected(tables, trains)) for tables, bags, _ in requests]
+    return [
+        [
+            [to_tensor(each[n].reshape(shape), beside) for each in whole if each is not None]
+            for n, shape in enumerate(shapes)
+        ]
+        for whole, (_, _, shapes) in zip(pool_together(asked, True), requests, strict=True)
+    ]
 
 
 def lookup_beside(handle: TableHandle, ids: torch.Tensor) -> torch.Tensor:

@@ -62,10 +62,13 @@ def to_arrays(*tensors: torch.Tensor) -> list[NDArray[Any]]:
 
 
 @contextmanager
-def on_host(*tensors: torch.Tensor) -> Iterator[list[NDArray[Any]]]:
+def on_host(*tensors: torch.Tensor, contiguous: bool = True) -> Iterator[list[NDArray[Any]]]:
     """Like `to_arrays`, but saves a copy: the arrays are valid only in the block."""
     with Staging() as staging:
-        arrays = [staging.start(tensor) for tensor in tensors]
+        arrays = [
+            to_array(each, contiguous=contiguous) if each.is_cpu else staging.start(each)
+            for each in tensors
+        ]
         staging.wait()
         yield arrays
 

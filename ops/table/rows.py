@@ -86,10 +86,12 @@ class TablePut(OpDef):
     Args:
         table: A table's name in the current store.
         pin: Never evict or shrink away the rows; without it, they may be again.
+        keep_state: Leave the optimizer's state of rows that exist.
     """
 
     table: str
     pin: bool = False
+    keep_state: bool = False
 
 
 class TableErase(OpDef):
@@ -124,7 +126,7 @@ def _check_put(op: TablePut, ids: Typed, rows: Typed) -> tuple[()]:
 
 def _put(op: TablePut, ids: torch.Tensor, rows: torch.Tensor) -> tuple[()]:
     _check_put(op, ids, rows)
-    resolve(op.table).settled().put(to_ids(ids), to_array(rows), bool(op.pin))
+    resolve(op.table).settled().put(to_ids(ids), to_array(rows), bool(op.pin), bool(op.keep_state))
     return ()
 
 
@@ -141,6 +143,6 @@ table_op(TableUpdate, writes_table, _update, _check_update).torch_op(
     "table_update", "table", "ids", "grads", "lr", returns="()"
 )
 table_op(TablePut, writes_table, _put, _check_put).torch_op(
-    "table_put", "table", "ids", "rows", "pin", returns="()"
+    "table_put", "table", "ids", "rows", "pin", "keep_state", returns="()"
 )
 table_op(TableErase, writes_table, _erase, _infer_erase).torch_op("table_erase", "table", "ids")

@@ -83,7 +83,7 @@ class Checkpoint:
         facts = self.manifest.tables[key].facts
         options, optimizer = options_from(facts.options)
         width = optimizer.state_width(options.dim)
-        check_piece(piece, options.dim, options.dtype, width)
+        check_piece(piece, options, width)
         return key, piece
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import operator
 from collections import deque
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, pairwise
@@ -75,7 +76,9 @@ class Cluster:
     def fetch(self, wanted: Sequence[tuple[Any, Words]], out: Floats) -> None:
         """One request for all tables goes to each distant shard, while mapped ones are read."""
         tables, ids = zip(*wanted, strict=True)
-        deal, dim = Deal(ids, _cut(out, map(len, ids)), len(self.shards)), out.shape[1]
+        dims = [table.dim for table in tables]
+        deal = Deal(ids, _rows_in(out, list(map(len, ids)), dims), len(self.shards))
+        floats = [sum(map(operator.mul, counts, dims)) for counts in deal.counts]
         dealt, uids = deal.ids(), [table.uid for table in tables]
         messages: list[tuple[Shard, Message]] = [
             (shard, ("lookup", {"uids": uids, "counts": counts}, [own.data]))
@@ -86,15 +89,15 @@ class Cluster:
         for number, counts in enumerate(deal.counts):
             if self.shards[number].is_mapped:
                 own = dealt[number].view(np.int64)
-                rows = out if len(self.shards) == 1 else new_floats(len(own), dim)
+                rows = out if len(self.shards) == 1 else new_floats(floats[number])
                 for table, some, part in zip(
-                    tables, _cut(own, counts), _cut(rows, counts), strict=True
+                    tables, _cut(own, counts), _rows_in(rows, counts, dims), strict=True
                 ):
                     table.mapped[number].read(some, part)
                 answers[number] = rows
         distant = [number for number in range(len(self.shards)) if number not in answers]
         for number, (fields, frames) in zip(distant, exchange.replies(), strict=True):
-            answers[number] = array_in(frames, 0, np.float32, sum(deal.counts[number]), dim)
+            answers[number] = array_in(frames, 0, np.float32, floats[number])
             for table, epoch in zip(tables, fields["epochs"], strict=True):
                 table.epochs[number] = epoch
         if answers[0] is not out:
@@ -128,3 +131,8 @@ class Cluster:
 
 def _cut(array: NDArray[Any], counts: Iterable[int]) -> list[NDArray[Any]]:
     return [array[start:stop] for start, stop in pairwise(accumulate(counts, initial=0))]
+
+
+def _rows_in(floats: Floats, counts: Sequence[int], dims: Sequence[int]) -> list[Floats]:
+    parts = _cut(floats, map(operator.mul, counts, dims))
+    return [part.reshape(-1, dim) for part, dim in zip(parts, dims, strict=True)]

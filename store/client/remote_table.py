@@ -1,5 +1,6 @@
 """The kind of table whose rows are on servers."""
 
+import copy
 import functools
 import time
 from collections.abc import Callable, Sequence
@@ -42,7 +43,7 @@ class RemoteTable(TableBackend):
         self.uid = first["uid"]
         self.name = first["name"]
         options, self.optimizer = parse_options(**first["options"])
-        self.dim, self.cache_rows = options.dim, options.cache_rows
+        self.dim, self.cache_rows, self.is_counted = options.dim, options.cache_rows, options.count
         self.lock = fork_safe_lock()
         # Each shard's epoch when this process last read from it. It refuses writes from before.
         self.epochs: list[int] = [each["epoch"] for each in descriptions]
@@ -98,16 +99,24 @@ class RemoteTable(TableBackend):
         self.require_writable()
         plan.served.setdefault(self._cluster, []).append((self, gradient))
 
-    def update(self, ids: Words, gradients: Floats, lr: float | None = None) -> dict[str, float]:
+    def update(
+        self,
+        ids: Words,
+        gradients: Floats,
+        lr: float | None = None,
+        occurrences: Words | None = None,
+    ) -> dict[str, float]:
         self.require_writable()
         ids, gradients = ids.reshape(-1), gradients.reshape(-1, self.dim)
         if not self.mapped or len(self.shards) > 1 or gradients.nbytes > _PIECE_BYTES:
             # Less to send, and a bad gradient is found before any shard has changed.
-            with merged(ids, gradients) as gradient:
+            with merged(ids, gradients, self.is_counted, occurrences) as gradient:
                 gradient.require_finite(self.name)
                 ids, gradients = gradient.ids.copy(), gradient.sums.copy()
+                occurrences = copy.copy(gradient.occurrences)
         started = time.perf_counter()
-        return self._updated(self._scatter("update", {"lr": lr}, ids, gradients)[1], started)
+        arrays = [gradients] if occurrences is None else [gradients, occurrences]
+        return self._updated(self._scatter("update", {"lr": lr}, ids, *arrays)[1], started)
 
     def update_in_region(
         self, count: int, fill: Callable[[Words, Floats], None]
@@ -148,10 +157,11 @@ class RemoteTable(TableBackend):
             "server_backend": max(reply["server_backend"] for reply in replies),
         }
 
-    def put(self, ids: Words, rows: Floats, pin: bool = False) -> None:
+    def put(self, ids: Words, rows: Floats, pin: bool = False, keep_state: bool = False) -> None:
         self.require_writable()
         check_rows(self.name, "rows", ids, rows, self.dim)
-        self._scatter("put", {"pin": pin}, ids.reshape(-1), rows.reshape(-1, self.dim))[1].replies()
+        fields = {"pin": pin, "keep_state": keep_state}
+        self._scatter("put", fields, ids.reshape(-1), rows.reshape(-1, self.dim))[1].replies()
 
     def erase(self, ids: Words) -> int:
         self.require_writable()
@@ -208,7 +218,7 @@ class RemoteTable(TableBackend):
         forget_all()
 
     def _scatter(
-        self, op: str, fields: Fields, ids: Words, *rows: Floats
+        self, op: str, fields: Fields, ids: Words, *rows: NDArray[Any]
     ) -> tuple[list[Places], Exchange]:
         """Send every shard its part, an empty one included."""
         places = split_by_shard(ids, len(self.shards))

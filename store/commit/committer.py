@@ -59,7 +59,7 @@ class Committer:
         parts, is_void = [], details["skip"] or details["fault"]
         for table, gradient, lr in updates:
             used = gradient.recorded and not is_void
-            sent = (gradient.ids, gradient.sums) if used else (None, None)
+            sent = (gradient.ids, gradient.sums, gradient.occurrences) if used else (None, None)
             parts.append(TablePart(table.uid, table.seen_epochs(), lr, *sent))
         self._digest += 1
         return self._next_commit(parts, {**details, "digest": self._digest})

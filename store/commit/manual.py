@@ -29,6 +29,7 @@ class ContributionTerms(NamedTuple):
 
     name: str
     uid: str
+    is_counted: bool
     epochs: Sequence[int]
     participant: Participant
     step: int
@@ -40,7 +41,8 @@ class ContributionTerms(NamedTuple):
         cls, handle: TableHandle, participant: Participant, step: int, lr: float, divisor: float
     ) -> "ContributionTerms":
         epochs = list(handle.backend.seen_epochs())
-        return cls(handle.name, handle.uid, epochs, participant, step, lr, divisor)
+        is_counted = handle.gradient.is_counted
+        return cls(handle.name, handle.uid, is_counted, epochs, participant, step, lr, divisor)
 
 
 class Copies(Protocol):
@@ -104,13 +106,13 @@ class Contributions:
     def _contribute(
         self, terms: ContributionTerms, ids: Words, grads: Floats
     ) -> Commit | CommitError:
-        name, uid, epochs, participant, step, lr, divisor = terms
-        with merged(ids, grads) as gradient:
+        name, uid, is_counted, epochs, participant, step, lr, divisor = terms
+        with merged(ids, grads, is_counted) as gradient:
             digest = hashlib.blake2b(frame(gradient.ids), digest_size=7)
             digest.update(frame(gradient.sums))
             details = {"divisor": divisor, "fault": fault_in(gradient, name)}
             details["digest"] = int.from_bytes(digest.digest())
-            part = TablePart(uid, epochs, lr, gradient.ids, gradient.sums)
+            part = TablePart(uid, epochs, lr, gradient.ids, gradient.sums, gradient.occurrences)
             original = self._pending(participant, step)
             commit: Commit | CommitError
             if original is not None and original.content != (details, [lr]):

@@ -21,7 +21,7 @@ from ...core.errors import (
     WaitTimeoutError,
     as_commit_error,
 )
-from ...core.native.arrays import Floats, Words
+from ...core.native.arrays import Block, Floats, Words
 from ...core.profiling import profiled
 from ..gradients import GradientBuffer
 from ..protocol.exchange import Exchange, Message, Shard, ask, ask_all
@@ -57,6 +57,7 @@ class TablePart(NamedTuple):
     lr: float
     ids: Words | None
     sums: Floats | None
+    occurrences: Words | None = None
 
 
 @dataclass(frozen=True)
@@ -110,7 +111,13 @@ def _messages(
     shards = len(participant.shards)
     ids = [_NO_IDS if part.ids is None else part.ids for part in parts]
     deal = Deal(ids, [_NO_SUMS if part.sums is None else part.sums for part in parts], shards)
-    frames = deal.ids_and_rows()
+    frames: list[tuple[Block, ...]] = [*deal.ids_and_rows()]
+    counted = [(own, part.occurrences) for own, part in zip(ids, parts, strict=True)]
+    if pairs := [
+        (own, each[:, None].view(np.float32)) for own, each in counted if each is not None
+    ]:
+        dealt = Deal([own for own, _ in pairs], [each for _, each in pairs], shards).ids_and_rows()
+        frames = [(*own, more) for own, (_, more) in zip(frames, dealt, strict=True)]
     for number in [number for number, part in enumerate(parts) if part.ids is None]:
         for counts in deal.counts:
             counts[number] = ABSENT

@@ -91,6 +91,14 @@ class Offer(FromRank, kw_only=True):
         check_divisor(self.divisor)
 
 
+def occurrences_in(frames: Frames, count: int) -> Words:
+    """A copy of the third frame, in which a table that counts gets a number for each id."""
+    occurrences: Words = array_in(frames, 2, np.int64, count).copy()
+    if count and not 0 <= occurrences.min() <= occurrences.max() < 2**40:
+        raise InvalidArgumentError("each id's number of occurrences must be from 0 to below 2**40")
+    return occurrences
+
+
 class Contribution:
     """One rank's part of a step. The arrays hold the ids and sums of all its tables."""
 
@@ -103,6 +111,8 @@ class Contribution:
         floats = sum(size * table.dim for size, table in zip(sizes, self.tables, strict=True))
         self.ids: Words = array_in(frames, 0, np.int64, sum(sizes))
         self.sums: Floats = array_in(frames, 1, np.float32, floats)
+        counted = sum(n for n, table in zip(sizes, self.tables, strict=True) if table.is_counted)
+        self.occurrences = occurrences_in(frames, counted) if counted else None
 
     def repeats(self, other: "Contribution") -> bool:
         return (self.terms, self.counts, self.digest) == (other.terms, other.counts, other.digest)
@@ -192,13 +202,16 @@ class Step:
         ids = np.array([address(each.ids) for each in ordered]) + 8 * (sizes.cumsum(0) - sizes)
         floats = (sizes * dims).cumsum(0) - sizes * dims
         sums = np.array([address(each.sums) for each in ordered]) + 4 * floats
+        counted = sizes * np.array([[table.is_counted] for table in tables])
+        occurrences = np.array([address(each.occurrences) for each in ordered])
+        occurrences = occurrences + 8 * (counted.cumsum(0) - counted)
         present, totals = np.flatnonzero((counts != ABSENT).any(axis=1)), sizes.sum(axis=1).tolist()
         for name in buffers.keys() - terms.tables:
             del buffers[name]
         for place in present.tolist():
             name, table = terms.tables[place], tables[place]
             if name not in buffers:
-                buffers[name] = GradientBuffer(table.dim)
+                buffers[name] = GradientBuffer(table.dim, table.is_counted)
             self._updates.append((Update(table, buffers[name], terms.rates[place]), table.storage))
             buffers[name].make_room(totals[place])
         filled = [(each.gradient, storage.view) for each, storage in self._updates]
@@ -207,7 +220,7 @@ class Step:
             for buffer, view in filled
             for word in (buffer.address, view.address, add_single_ids(view.dim))
         )
-        parts = np.ascontiguousarray(np.stack([ids, sums, sizes], axis=-1)[present])
+        parts = np.ascontiguousarray(np.stack([ids, sums, sizes, occurrences], axis=-1)[present])
         by = np.array([terms.divisor], np.float32)
         threads = min(threads_for(sum(totals), int(dims.max())), len(present))
         work = len(present), len(ordered), jobs.address, address(parts), address(by), scale(True)

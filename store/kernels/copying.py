@@ -8,6 +8,7 @@ from ...core.native.jit import kernel
 from .index import find, prefetch_bucket
 from .layout import (
     ABSENT,
+    COUNTS,
     DIM,
     HEADER,
     LOOKAHEAD,
@@ -57,7 +58,14 @@ def gather_bytes(view: int, plane: int, size: int, rows: Words, out: int) -> Non
 
 @kernel
 def restore_rows(
-    view: int, ids: int, versions: Versions, weights: int, converts: bool, state: int, usage: int
+    view: int,
+    ids: int,
+    versions: Versions,
+    weights: int,
+    converts: bool,
+    state: int,
+    usage: int,
+    counts: int,
 ) -> None:
     """For a table that nobody reads yet. If it `converts`, the weights are float32."""
     count = len(versions)
@@ -74,4 +82,6 @@ def restore_rows(
         copy_bytes(record(view, STATE, row), state + state_size * i, state_size)
         if usage:
             copy_bytes(record(view, USAGE, row), usage + USAGE_BYTES * i, USAGE_BYTES)
+        if counts:
+            copy_bytes(record(view, COUNTS, row), counts + 8 * i, 8)
         release_u32(record(view, TAGS, row) + TAG_VERSION, versions[i])

@@ -33,9 +33,14 @@ def mix(word: int) -> int:
 
 
 @emitted
-def shard_of(key: int, shards: int) -> int:
+def shard_hash(key: int) -> int:
     # Not the index's own hash, or a shard's ids would crowd into one part of its index.
-    return shift_right(mix(key + _PRIME_1), 32) * shards >> 32
+    return mix(key + _PRIME_1)
+
+
+@emitted
+def shard_of(key: int, shards: int) -> int:
+    return shift_right(shard_hash(key), 32) * shards >> 32
 
 
 @kernel

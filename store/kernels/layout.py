@@ -16,6 +16,7 @@ holds 256 * 2**k rows, so a row never moves either.
     state    the optimizer's float32s, if it needs more
     usage    only if the table has needed it: shows and clicks float32, then as uint32 the step of
              the last update and the number of updates, whose top bit says that the row is pinned
+    counts   only with `count`: how often the id has come in steps, int64
 A row whose version is odd is being written or is free. A free row's id holds the next free row's
 number plus one.
 
@@ -65,7 +66,10 @@ ADMIT_AFTER, SHORTLIST, HEAP_ENTRIES, MAX_ROWS, BY_USES = range(VIEW_WORDS, VIEW
 # While the index grows: the larger one, and the address of its progress. See `index`.
 NEXT_INDEX, NEXT_INDEX_BITS, MOVED = range(VIEW_WORDS + 5, VIEW_WORDS + 8)
 # The address of two words: the rows that there is room for, and those promised to commits.
-ROOM, WRITER_VIEW_WORDS = range(VIEW_WORDS + 8, VIEW_WORDS + 10)
+ROOM = VIEW_WORDS + 8
+# A float32, and a plane.
+MAX_NORM, COUNTS = range(VIEW_WORDS + 9, VIEW_WORDS + 11)
+WRITER_VIEW_WORDS = COUNTS + 1 + MAX_SEGMENTS
 RESERVED, PROMISED = range(2)
 
 # In place of a row number: the id has no row, or has none and is not to get one yet.

@@ -18,7 +18,7 @@ from ...core.native.intrinsics import (
     store_u32,
     zero_bytes,
 )
-from ...core.native.jit import inlined, kernel
+from ...core.native.jit import called, inlined, kernel
 from . import bags as batch
 from .bags import end_feature, first_feature, id_span, table_of
 from .distinct import (
@@ -42,7 +42,9 @@ from .layout import DIM, STORAGE, stable_sequence
 # A buffer is a list of distinct ids that goes on with these words. IDS, ROWS and SUMS have room
 # for CAPACITY. FACTOR is a float32, and IS_LARGE says that the memory is not to be kept. While
 # NOTED is set, Python's notes are about this gradient and not an earlier one.
-CAPACITY, SUMS, RECORDED, FACTOR, IS_LARGE, NOTED, BUFFER_WORDS = range(LIST_WORDS, LIST_WORDS + 7)
+CAPACITY, SUMS, RECORDED, FACTOR, IS_LARGE, NOTED = range(LIST_WORDS, LIST_WORDS + 6)
+# For a table that counts, the address of how often each id has come; otherwise 0.
+OCCURRENCES, BUFFER_WORDS = range(LIST_WORDS + 6, LIST_WORDS + 8)
 # As the bits of a float32.
 ONE, _NAN, _INFINITY = 0x3F800000, 0x7FC00000, 0x7F800000
 
@@ -148,6 +150,17 @@ def _begin_recording(buffer: int, own: int, dim: int, multiply: int) -> None:
     set_field(buffer, RECORDED, 1)
 
 
+@called
+def _count(buffer: int, marks: int, count: int, given: int) -> None:
+    """Each id counts once, or as often as `given` says."""
+    for i in range(count):
+        id_mark = load_u32(marks + 4 * i)
+        if id_mark != PADDING:
+            own = field(buffer, OCCURRENCES) + 8 * place_in_list(id_mark)
+            before = field(own, 0) & ((id_mark & FIRST) - 1)
+            set_field(own, 0, before + (field(given, i) if given else 1))
+
+
 @kernel
 def add(
     cursor: int,
@@ -162,15 +175,18 @@ def add(
     sample_stride: int,
     feature_stride: int,
     winners: int,
+    apart: int,
+    occurrences: int,
     routine: int,
     multiply: int,
 ) -> None:
     """Add float32 [batch, features, dim] by `add_single_ids` or `add_bags`.
 
-    An unusable sum makes FACTOR NaN.
+    Or `apart` has three words for each feature: its gradient, the stride of that, and its winners.
+    `occurrences` is for a single feature. An unusable sum makes FACTOR NaN.
     """
     tables, samples = field(sharing, batch.TABLES), field(bags, batch.BATCH)
-    sums, one = stack_words(), stack_words()
+    sums, one, features = stack_words(), stack_words(), field(bags, batch.FEATURES)
     store_u32(one, ONE)
     while True:
         start = fetch_add(cursor, tables_per_task)
@@ -186,29 +202,39 @@ def add(
             if not start <= table < stop:
                 feature += 1
                 continue
-            widest = min(min(end - feature, stop - table), STACK_WORDS)
+            widest = min(min(end - feature, stop - table), 1 if apart else STACK_WORDS)
+            own, stride = gradients + feature * feature_stride, sample_stride
+            own_winners, winners_stride = winners + 4 * dim * feature, 4 * dim * features
+            if apart:
+                own, stride = field(apart, 3 * feature), field(apart, 3 * feature + 1)
+                own_winners, winners_stride = field(apart, 3 * feature + 2), 4 * dim
             while width < widest and table_of(sharing, feature + width) == table + width:
                 set_field(sums, width, field(field(buffers, table + width), SUMS))
                 width += 1
             if field(bags, batch.OFFSETS):
                 offsets = field(bags, batch.OFFSETS) + 8 * feature * samples
                 weights = field(bags, batch.WEIGHTS) + 4 * field(offsets, 0)
-                rest = offsets, weights, winners + 4 * dim * feature
+                rest = offsets, weights, own_winners
                 width = 1
             else:
                 rest = width, feature_stride, 4 * (samples + MARKS_BETWEEN_FEATURES)
             is_suspect |= run(
                 routine,
                 samples,
-                gradients + feature * feature_stride,
-                sample_stride,
+                own,
+                stride,
                 marks_of(bags, marks, feature),
                 sums,
                 rest[0],
                 rest[1],
                 rest[2],
-                4 * dim * field(bags, batch.FEATURES),
+                winners_stride,
             )
+            for each in range(feature, feature + width):
+                buffer = field(buffers, table_of(sharing, each))
+                if field(buffer, OCCURRENCES):
+                    count = id_span(bags, each, 0, samples)[2]
+                    _count(buffer, marks_of(bags, marks, each), count, occurrences)
             feature += width
         for table in range(start, stop if is_suspect else start):
             if _scale(field(buffers, table), dim, multiply, one):
@@ -222,7 +248,8 @@ def merge_ranks(
     """Sum each table's parts in order into its empty buffer, which has room for all, and divide.
 
     `jobs` is [tables, 3]: the buffer, the view in which to find the rows, and `add_single_ids`.
-    `parts` is [tables, ranks, 3]: the address of ids, that of their gradients, and their count.
+    `parts` is [tables, ranks, 4]: the address of ids, that of their gradients, their count, and the
+    address of their occurrences.
     """
     while True:
         table = fetch_add(cursor, 1)
@@ -230,9 +257,9 @@ def merge_ranks(
             return
         buffer, view = field(jobs, 3 * table), field(jobs, 3 * table + 1)
         dim, sequence = field(view, DIM), stable_sequence(view)
-        own, incoming = parts + 8 * 3 * ranks * table, 0
+        own, incoming = parts + 8 * 4 * ranks * table, 0
         for rank in range(ranks):
-            incoming += field(own, 3 * rank + 2)
+            incoming += field(own, 4 * rank + 2)
         bits = hash_bits(incoming)
         hashed = malloc((4 << bits) + 4 * incoming)
         if not hashed:
@@ -241,9 +268,11 @@ def merge_ranks(
         marks, routine = hashed + (4 << bits), field(jobs, 3 * table + 2)
         set_field(buffer, ABSENT_IDS, 0)
         for rank in range(ranks):
-            sums, count = field(own, 3 * rank + 1), field(own, 3 * rank + 2)
-            mark_ids(field(own, 3 * rank), 1, count, 0, hashed, bits, buffer, marks, view)
+            sums, count = field(own, 4 * rank + 1), field(own, 4 * rank + 2)
+            mark_ids(field(own, 4 * rank), 1, count, 0, hashed, bits, buffer, marks, view)
             run(routine, count, sums, 4 * dim, marks, buffer + 8 * SUMS, 1, 0, 0)
+            if field(buffer, OCCURRENCES):
+                _count(buffer, marks, count, field(own, 4 * rank + 3))
         free(hashed)
         # The table is not locked. After any write since then, the update searches again.
         set_field(buffer, FOUND_IN, 0 if sequence & 1 else field(view, STORAGE))

@@ -154,6 +154,7 @@ def pool(
     is_fetched: bool,
     dim: int,
     samples_per_task: int,
+    by_feature: bool,
     out: int,
     winners: int,
 ) -> None:
@@ -161,7 +162,7 @@ def pool(
 
     `sources` has each table's view. With `lists` of distinct ids, their rows have been found
     already, or if `is_fetched`, lie in order at the source. If `samples_per_task` is 0, each bag
-    is a task, and `out` has a row for each id.
+    is a task, and `out` has a row for each id. `by_feature` swaps its first two axes.
     """
     features, samples = field(bags, batch.FEATURES), field(bags, batch.BATCH)
     is_flat, samples_per_task = samples_per_task == 0, max(samples_per_task, 1)
@@ -217,7 +218,8 @@ def pool(
         else:
             for i in range(count):
                 set_field(rows, i, record(source, WEIGHTS, field(rows, i)))
-        place = 4 * dim * (first if is_flat else start * features + feature)
+        bag = feature * samples + start if by_feature else start * features + feature
+        place = 4 * dim * (first if is_flat else bag)
         offsets = field(bags, batch.OFFSETS) + 8 * (feature * samples + start)
         weights = field(bags, batch.WEIGHTS) + 4 * first
         run(
@@ -225,7 +227,7 @@ def pool(
             rows,
             count,
             out + place,
-            4 * dim * (1 if is_flat else features),
+            4 * dim * (1 if is_flat or by_feature else features),
             stop - start,
             offsets,
             weights,

@@ -21,6 +21,7 @@ from ...core.native.jit import inlined, kernel
 from .index import find, find_all, insert, prefetch_bucket, remove
 from .layout import (
     ABSENT,
+    COUNTS,
     ERASURES,
     FIRST_FREE,
     HEADER,
@@ -68,6 +69,8 @@ def take_row(view: int, key: int, writing: int) -> int:
     if field(view, USAGE):
         zero_bytes(record(view, USAGE, row), USAGE_BYTES)
         store_u32(record(view, USAGE, row) + USAGE_LAST_STEP, field(header, LIFETIME_STEPS))
+    if field(view, COUNTS):
+        store_word(record(view, COUNTS, row), 0)
     return row
 
 
@@ -153,12 +156,12 @@ def gather(view: int, plane: int, width: int, rows: NDArray[np.int64], out: int)
 
 
 @kernel
-def write_usage(view: int, rows: NDArray[np.int64], usage: int) -> None:
-    """A row whose record changes gets a new version, so that a delta finds it."""
-    writing = begin_write(view)
+def write_records(view: int, plane: int, rows: NDArray[np.int64], records: int) -> None:
+    """For records of 8 or 16 bytes. One that changes gives its row a new version, for deltas."""
+    writing, size = begin_write(view), field(view, plane)
     for i in range(len(rows)):
-        old, new = record(view, USAGE, rows[i]), usage + USAGE_BYTES * i
-        if load_word(old) != load_word(new) or load_word(old + 8) != load_word(new + 8):
-            copy_bytes(old, new, USAGE_BYTES)
+        old, new, last = record(view, plane, rows[i]), records + size * i, size - 8
+        if load_word(old) != load_word(new) or load_word(old + last) != load_word(new + last):
+            copy_bytes(old, new, size)
             close_row(record(view, TAGS, rows[i]), writing)
     end_write(view, writing)

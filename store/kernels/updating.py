@@ -22,16 +22,18 @@ from .distinct import ABSENT_IDS, COUNT, FOUND_AT, FOUND_IN, IDS, ROWS
 from .eviction import evict
 from .hashing import mix
 from .index import insert
-from .lanes import Double
+from .lanes import Double, Floats, parts, row_sum
 from .layout import (
     ABSENT,
     ADMIT_AFTER,
+    COUNTS,
     DIM,
     FLOAT32,
     HEADER,
     INITIALISE,
     LIFETIME_STEPS,
     LIVE_ROWS,
+    MAX_NORM,
     NEXT_INDEX,
     OPTIMIZER_STEPS,
     PINNED,
@@ -58,7 +60,7 @@ from .layout import (
     segment_base,
     stable_sequence,
 )
-from .merging import FACTOR, ONE, RECORDED, SUMS
+from .merging import FACTOR, OCCURRENCES, ONE, RECORDED, SUMS
 from .optimizers import OPTIMIZERS, Step
 from .row_formats import Row, lookahead, prefetch_row, row_bytes
 from .rows import take_row
@@ -73,6 +75,14 @@ ALL_IDS, MOST_IDS, UNLOCATED, UNSETTLED, LACKS_ROOM, SURVEY_WORDS = range(6)
 MANY_NEW_ROWS = 512
 
 
+def _limit_norm(dim: int, row: Row, limit: Floats) -> None:
+    """In units of the limit, so that the squares of a long row do not overflow so soon."""
+    squares = row_sum(dim, lambda part: (values := row.load(part) / limit) * values)
+    excess = (squares - 1.0).if_positive(squares.sqrt(), 1.0)
+    for part in parts(dim):
+        row.store(part, row.load(part) / excess)
+
+
 @routine
 def update_rows(
     optimizer: str,
@@ -80,6 +90,8 @@ def update_rows(
     dtype: int,
     state_width: int,
     has_usage: bool,
+    is_counted: bool,
+    has_max_norm: bool,
     /,
     view: int,
     rate: int,
@@ -89,6 +101,7 @@ def update_rows(
     rows: int,
     ids: int,
     sums: int,
+    occurrences: int,
 ) -> None:
     """Passes over negative row numbers. `rate` and `options` are addresses of float64."""
     header, rule = field(view, HEADER), OPTIMIZERS[optimizer].rule
@@ -100,6 +113,8 @@ def update_rows(
         sizes[STATE] = 4 * state_width
     if has_usage:
         sizes[USAGE] = USAGE_BYTES
+    if is_counted:
+        sizes[COUNTS] = 8
 
     def records(row: int) -> dict[int, int]:
         return {plane: segment_base(view, plane, row) + row * size for plane, size in sizes.items()}
@@ -120,7 +135,11 @@ def update_rows(
             state = Row(at.get(STATE, at[TAGS] + TAG_STATE))
             open_row(at[TAGS], writing)
             update_row(Row(at[WEIGHTS], dtype, stream), state, Row(sums + 4 * dim * i))
+            if has_max_norm:
+                _limit_norm(dim, Row(at[WEIGHTS], dtype), Floats.load(view + 8 * MAX_NORM))
             close_row(at[TAGS], writing)
+            if is_counted:
+                set_field(at[COUNTS], 0, field(at[COUNTS], 0) + field(occurrences, i))
             if has_usage:
                 uses = load_u32(at[USAGE] + USAGE_USES)
                 store_u32(at[USAGE] + USAGE_USES, uses + ((uses + 1) & (PINNED - 1) != 0))
@@ -175,10 +194,9 @@ def _add_rows(view: int, job: int, rate: int, writing: int, buffer: int) -> None
                 if field(rows, i) != ABSENT:
                     insert(view, field(ids, start + i), field(rows, i))
             sums = field(buffer, SUMS) + 4 * field(view, DIM) * start
-            options = field(job, OPTIONS)
-            run(
-                field(job, ROUTINE), view, rate, options, writing, size, rows, ids + 8 * start, sums
-            )
+            routine, options, own = field(job, ROUTINE), field(job, OPTIONS), ids + 8 * start
+            occurrences = field(buffer, OCCURRENCES) + 8 * start
+            run(routine, view, rate, options, writing, size, rows, own, sums, occurrences)
         start += size
 
 
@@ -190,11 +208,11 @@ def update(
     views: int,
     jobs: int,
     rates: int,
-    parts: int,
+    pieces: int,
     tasks_done: int,
     retains: bool | None,
 ) -> None:
-    """Each table with a recorded gradient has one task that adds its new rows, and `parts` that
+    """Each table with a recorded gradient has one task that adds its new rows, and `pieces` that
     share the others. `tasks_done` has a zero for each table.
 
     The ids that it evicts take the place of the buffer's row numbers. `retains` is None if no table
@@ -202,10 +220,10 @@ def update(
     """
     while True:
         task = fetch_add(cursor, 1)
-        if task >= tables * (parts + 1):
+        if task >= tables * (pieces + 1):
             return
         # The last sums that were written are the likeliest to be in the cache.
-        table, part = tables - 1 - task // (parts + 1), task % (parts + 1) - 1
+        table, part = tables - 1 - task // (pieces + 1), task % (pieces + 1) - 1
         buffer, view, job = field(buffers, table), field(views, table), jobs + 8 * JOB_WORDS * table
         if not field(buffer, RECORDED):
             continue
@@ -217,7 +235,7 @@ def update(
                 admit(field(job, ADMISSION), field(view, ADMIT_AFTER), steps, ids, rows, count)
             _add_rows(view, job, rate, writing, buffer)
         elif part >= 0 and field(buffer, ABSENT_IDS) < count:
-            start, stop = count * part // parts, count * (part + 1) // parts
+            start, stop = count * part // pieces, count * (part + 1) // pieces
             run(
                 field(job, ROUTINE),
                 view,
@@ -228,8 +246,9 @@ def update(
                 rows + 8 * start,
                 ids + 8 * start,
                 field(buffer, SUMS) + 4 * field(view, DIM) * start,
+                field(buffer, OCCURRENCES) + 8 * start,
             )
-        if fetch_add(tasks_done + 8 * table, 1) == parts:
+        if fetch_add(tasks_done + 8 * table, 1) == pieces:
             set_field(header, OPTIMIZER_STEPS, field(header, OPTIMIZER_STEPS) + 1)
             set_field(header, LIFETIME_STEPS, steps + 1)
             end_write(view, writing)

@@ -39,6 +39,8 @@ from .rows import create_row, initialise_row
 
 # In place of a pin: the rows' usage records stay as they are.
 KEEP_USAGE = -1
+# In place of the address of a state: so does their optimizer state.
+KEEP_STATE = -1
 
 
 @kernel
@@ -75,9 +77,9 @@ def write_rows(
         open_row(tag, writing)
         if weights:
             run(field(view, NARROW), record(view, WEIGHTS, row), weights + 4 * dim * i)
-        if state:
+        if state > 0:
             copy_bytes(record(view, STATE, row), state + 4 * width * i, 4 * width)
-        else:
+        elif state != KEEP_STATE:
             zero_bytes(record(view, STATE, row), 4 * width)
         if pin != KEEP_USAGE and field(view, USAGE):
             usage = record(view, USAGE, row)

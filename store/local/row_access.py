@@ -38,6 +38,21 @@ def gather(view: View, plane: int, rows: Words) -> Floats:
     return out
 
 
+def counts_of(view: View, rows: Words) -> Words:
+    """An absent row gives 0."""
+    counts = np.empty(len(rows), np.int64)
+    kernels.gather(view.address, layout.COUNTS, 2, rows, address(counts))
+    return counts
+
+
+def set_counts(storage: Storage, ids: Words, counts: Words) -> None:
+    rows = find(storage.view, ids)
+    rows, counts = rows[rows != layout.ABSENT], counts[rows != layout.ABSENT]
+    storage.note_touched(ids)
+    with storage.between_steps():
+        kernels.write_records(storage.view.address, layout.COUNTS, rows, address(counts))
+
+
 def reserve_for(storage: Storage, ids: Words) -> None:
     storage.reserve(int(np.count_nonzero(find(storage.view, ids) == layout.ABSENT)))
 
@@ -53,12 +68,12 @@ def claim_room(storage: Storage, ids: Words) -> Words:
 def write(storage: Storage, claimed: Words, rows: Floats | None, state: Floats) -> None:
     """For loads, which end with `evict_excess`."""
     storage.forget_shortlist()
-    _write(storage, claimed, rows, state, writing.KEEP_USAGE, None)
+    _write(storage, claimed, rows, address(state), writing.KEEP_USAGE, None)
 
 
-def put(storage: Storage, claimed: Words, rows: Floats, pin: bool) -> None:
+def put(storage: Storage, claimed: Words, rows: Floats, pin: bool, keep_state: bool) -> None:
     """Set rows and their pins, and evict. It overwrites `claimed`."""
-    _write(storage, claimed, rows, None, int(pin), claimed)
+    _write(storage, claimed, rows, writing.KEEP_STATE if keep_state else 0, int(pin), claimed)
 
 
 def evict_excess(storage: Storage) -> None:
@@ -68,7 +83,7 @@ def evict_excess(storage: Storage) -> None:
         victims = _NO_IDS
         with suppress(MemoryError):
             victims = np.empty(storage.excess, np.int64)
-        _write(storage, _NO_IDS, None, None, writing.KEEP_USAGE, victims)
+        _write(storage, _NO_IDS, None, 0, writing.KEEP_USAGE, victims)
 
 
 def erase(storage: Storage, ids: Words) -> int:
@@ -78,6 +93,7 @@ def erase(storage: Storage, ids: Words) -> int:
             kernels.erase_rows(storage.view.address, address(ids), ids.size)
         finally:
             storage.journal.note_erased(ids, storage.erasures - before)
+            storage.note_touched(ids, storage.erasures - before)
     return storage.erasures - before
 
 
@@ -85,18 +101,19 @@ def _write(
     storage: Storage,
     ids: Words,
     rows: Floats | None,
-    state: Floats | None,
+    state: int,
     pin: int,
     victims: Words | None,
 ) -> None:
     view, before = storage.view, storage.erasures
+    storage.note_touched(ids)
     listed: tuple[int | None, int] = None, 0
     if victims is not None and view.max_rows is not None:
         listed = address(victims), len(victims)
     with storage.between_steps():
         try:
             writing.write_rows(
-                view.address, address(ids), len(ids), address(rows), address(state), pin, *listed
+                view.address, address(ids), len(ids), address(rows), state, pin, *listed
             )
         finally:
             if victims is not None:

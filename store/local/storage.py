@@ -27,6 +27,8 @@ _GROWING_LOAD, _HIGHEST_LOAD = 0.6, 0.85
 # A small one moves at once, and can therefore wait longer.
 _FEWEST_BUCKETS_MOVED, _SMALL_INDEX_LOAD = 1024, 0.75
 _MOST_WRITES_AHEAD = 8
+# An array takes as much memory as this many more ids.
+_IDS_PER_LIST = 16
 # Edit spans are folded into the rows' versions once they exceed this many, and one in so many rows.
 _MOST_EDIT_SPANS, _ROWS_PER_EDIT_SPAN = 512, 128
 _VERSIONS_AT_ONCE = 1 << 16
@@ -96,6 +98,7 @@ class View:
     tags: Plane
     state: Plane
     usage: Plane
+    counts: Plane
     max_rows: int | None  # this shard's share
     shortlist: Block | None
     storage: int
@@ -106,7 +109,9 @@ class View:
     words: Words = field(init=False)  # those that another process needs
     address: int = field(init=False)
     dtype: int = field(init=False)
-    kind: tuple[int, int, int, bool] = field(init=False)  # the constants of `update_rows`
+    kind: tuple[int, int, int, bool, bool, bool] = field(
+        init=False
+    )  # the constants of `update_rows`
 
     def __post_init__(self) -> None:
         words = np.zeros(layout.WRITER_VIEW_WORDS, np.int64)
@@ -124,6 +129,8 @@ class View:
         words[layout.STORAGE] = self.storage
         add_routines(words)
         self.usage.describe(words, layout.USAGE)
+        self.counts.describe(words, layout.COUNTS)
+        words[layout.MAX_NORM :].view(np.float32)[0] = self.options.max_norm or 0
         self.weights.describe(words, layout.WEIGHTS)
         self.tags.describe(words, layout.TAGS)
         if self.state_width > 1:
@@ -141,7 +148,8 @@ class View:
             words[layout.HEAP_ENTRIES] = eviction.heap_entries(len(self.shortlist))
             words[layout.MAX_ROWS] = self.max_rows
             words[layout.BY_USES] = self.options.evict == "lfu"
-        kind = self.dim, dtype, self.state_width, self.usage.record_bytes > 0
+        extras = self.usage.record_bytes > 0, self.options.count, bool(self.options.max_norm)
+        kind = self.dim, dtype, self.state_width, *extras
         shared = words[: layout.SHARED_WORDS]
         vars(self).update(words=shared, address=address(words), dtype=dtype, kind=kind)
 
@@ -157,10 +165,21 @@ class View:
         return blocks
 
     @property
+    def planes(self) -> tuple[Plane, ...]:
+        return self.weights, self.tags, self.state, self.usage, self.counts
+
+    @property
     def row_bytes(self) -> int:
-        return sum(
-            plane.record_bytes for plane in (self.weights, self.tags, self.state, self.usage)
-        )
+        return sum(plane.record_bytes for plane in self.planes)
+
+
+class Touched:
+    """The ids whose rows may have come, gone or been counted since its owner last looked."""
+
+    def __init__(self, erasures: int) -> None:
+        self.ids: list[Words] = []
+        # Their number, and what the table's count of erasures is if all of those are among them.
+        self.count, self.erasures = 0, erasures
 
 
 def _state_plane(width: int) -> Plane:
@@ -197,12 +216,14 @@ class Storage:
             tags=Plane(layout.TAG_BYTES),
             state=_state_plane(state_width),
             usage=Plane(0 if options.max_rows is None else layout.USAGE_BYTES),
+            counts=Plane(8 * options.count),
             max_rows=_share_of(options.max_rows, shard),
             storage=secrets.randbits(62) + 1,
             room=self.room,
             shortlist=None if options.max_rows is None else allocate(eviction.shortlist_bytes(0)),
         )
         self._rows_in_use = 0
+        self.samplers: dict[float, Touched] = {}  # by power
         # (sequence, steps) at the start and end of each run of edits, such as puts and erasures.
         self._edit_spans: list[tuple[int, int]] = []
         self.journal = Journal(self.header)
@@ -299,6 +320,19 @@ class Storage:
     def note_evicted(self, victims: Words, erasures_before: int) -> None:
         if count := self.erasures - erasures_before:
             self.journal.note_erased(victims[:count], count)
+            self.note_touched(victims[:count], min(count, len(victims)))
+
+    def note_touched(self, ids: Words, erased: int = 0) -> None:
+        """Call this before a write, and after an erasure. It does not fail."""
+        for power, each in list(self.samplers.items()):
+            try:
+                each.ids.append(ids.flatten())
+                each.count += ids.size + _IDS_PER_LIST
+                each.erasures += erased
+            except MemoryError:
+                each.count = MAX_ROWS_PER_TABLE
+            if each.count > len(self):  # building it again is quicker
+                del self.samplers[power]
 
     def forget_shortlist(self) -> None:
         """Call this before changing rows' usage records in any way but by an update or a put."""
@@ -333,7 +367,7 @@ class Storage:
             if rows > self.room[layout.RESERVED]:
                 self._grow(rows)
             row = int(self.header[layout.USED_ROWS]) + new_rows - 1
-            for plane in (self.view.weights, self.view.tags, self.view.state, self.view.usage):
+            for plane in self.view.planes:
                 plane.touch(row)
 
     def _grow(self, rows: int) -> None:
@@ -367,6 +401,7 @@ class Storage:
                 tags=view.tags.extended(segments, self.allocate),
                 state=view.state.extended(segments, self.allocate),
                 usage=view.usage.extended(segments, self.allocate),
+                counts=view.counts.extended(segments, self.allocate),
                 shortlist=self.allocate(list_bytes) if new_list else view.shortlist,
             )
         if index_bytes > len(largest):
@@ -378,7 +413,7 @@ class Storage:
             if rows > _index_room(len(grown.index), _HIGHEST_LOAD):
                 self._move_index(len(grown.index))
             room = min(room, _index_room(len(self.view.index), _HIGHEST_LOAD))
-        for plane in (self.view.weights, self.view.tags, self.view.state, self.view.usage):
+        for plane in self.view.planes:
             for part in plane.parts(self._rows_in_use, in_use):
                 self.allocate.put_to_use(part)
         self.room[layout.RESERVED], self._rows_in_use = room, in_use

@@ -21,7 +21,18 @@ from ..lookups import THIS_PROCESS, RowSource
 from ..options import OptimizerSettings, TableOptions
 from ..remembered import forget_all
 from .retention import Retention
-from .row_access import claim_room, erase, evict_excess, find, gather, live_rows, put, write
+from .row_access import (
+    claim_room,
+    counts_of,
+    erase,
+    evict_excess,
+    find,
+    gather,
+    live_rows,
+    put,
+    set_counts,
+    write,
+)
 from .storage import Storage, View
 from .updates import Update, apply_updates
 from .usage import start_usage
@@ -51,7 +62,7 @@ class ShardTable:
         shard: tuple[int, int],
     ) -> None:
         self.name, self.dim, self.optimizer = name, options.dim, optimizer
-        self.cache_rows = options.cache_rows
+        self.cache_rows, self.is_counted = options.cache_rows, options.count
         self.lock = fork_safe_lock()
         self.storage = Storage(options, optimizer.state_width(self.dim), memory, shard)
         self.retention, self.shard = Retention(options), shard
@@ -93,21 +104,27 @@ class ShardTable:
         return found.reshape(ids.shape)
 
     @reports_out_of_memory
-    def update(self, ids: Words, gradients: Floats, lr: float | None = None) -> dict[str, float]:
+    def update(
+        self,
+        ids: Words,
+        gradients: Floats,
+        lr: float | None = None,
+        occurrences: Words | None = None,
+    ) -> dict[str, float]:
         started = time.perf_counter()
-        with merged(ids, gradients) as gradient:
+        with merged(ids, gradients, self.is_counted, occurrences) as gradient:
             apply_updates([Update(self, gradient, lr)])
         return {"server_backend": time.perf_counter() - started}
 
     @reports_out_of_memory
-    def put(self, ids: Words, rows: Floats, pin: bool = False) -> None:
+    def put(self, ids: Words, rows: Floats, pin: bool = False, keep_state: bool = False) -> None:
         check_rows(self.name, "rows", ids, rows, self.dim)
         with self.lock:
             self.edits += 1
             ids = claim_room(self.storage, ids)
             if pin and not self.storage.has_usage:
                 start_usage(self.storage)
-            put(self.storage, ids, rows, pin)
+            put(self.storage, ids, rows, pin, keep_state)
 
     def erase(self, ids: Words) -> int:
         with self.lock:
@@ -168,8 +185,12 @@ class ShardTable:
             piece = _PIECE_BYTES // old.view.row_bytes
             for start in range(0, len(ids), piece):
                 some = claim_room(new, ids[start : start + piece])
-                state = gather(old.view, layout.STATE, find(old.view, some))
-                write(new, some, rows[start : start + piece], state)
+                before = find(old.view, some)
+                write(
+                    new, some, rows[start : start + piece], gather(old.view, layout.STATE, before)
+                )
+                if self.is_counted:
+                    set_counts(new, some, counts_of(old.view, before))
             if old.has_usage:
                 self.retention.restore(new, *self._sorted(layout.USAGE))
             evict_excess(new)

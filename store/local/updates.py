@@ -67,6 +67,7 @@ class _Jobs:
         _load_kernels(self.retains)
         views = [table.storage.view for table in tables]
         self.bounded = [n for n, view in enumerate(views) if view.max_rows is not None]
+        self.sampled = [n for n, table in enumerate(tables) if table.storage.samplers]
         self._listed = packed([each.address for each in (*gradients, *views)] + words)  # type: ignore[attr-defined]
         count, start = len(tables), self._listed.address
         # The number of tables, and the addresses of their buffers and of their views.
@@ -121,6 +122,8 @@ class UpdatePlan:
             if found[updating.LACKS_ROOM]:
                 with_one_reading(self._make_room)
                 jobs = self._jobs.get(self._new_jobs)
+            for n in jobs.sampled:
+                self.tables[n].storage.note_touched(self._gradients[n].ids)
             bounded = [(n, self.tables[n].storage.erasures) for n in jobs.bounded]
             work = jobs.jobs, listed_rates.address, parts, results + 8 * updating.SURVEY_WORDS
             try:

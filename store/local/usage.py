@@ -34,7 +34,7 @@ def read_usage(storage: Storage, rows: Words) -> Usage:
 def write_usage(storage: Storage, rows: Words, usage: Usage) -> None:
     if not storage.has_usage:
         start_usage(storage)
-    kernels.write_usage(storage.view.address, rows, address(usage))
+    kernels.write_records(storage.view.address, layout.USAGE, rows, address(usage))
 
 
 def idle_steps(storage: Storage, usage: Usage) -> Words:

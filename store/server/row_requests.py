@@ -11,6 +11,7 @@ from ...core.errors import InvalidArgumentError
 from ...core.limits import MAX_ROWS_PER_TABLE, MAX_TABLE_FRAME_BYTES
 from ...core.native.arrays import Floats, Words
 from ..bags import check_id_count
+from ..commit.shard_step import occurrences_in
 from ..contents import OptimizerState
 from ..kernels import layout
 from ..lookups import new_floats, read_lists
@@ -32,6 +33,7 @@ class _Update(msgspec.Struct):
 
 class _Put(msgspec.Struct):
     pin: bool = False
+    keep_state: bool = False
 
 
 class _Scan(msgspec.Struct):
@@ -106,13 +108,11 @@ class RowRequests:
         asked, ids = parse(request, _Lookup), _ids(request)
         tables, counts = [self._directory.entry(uid).table for uid in asked.uids], asked.counts
         fits = len(counts) == len(tables) and sum(counts) == len(ids)
-        if not fits or len({table.dim for table in tables}) != 1:
-            raise InvalidArgumentError(
-                "a lookup needs tables of one dim, and a count of ids for each"
-            )
-        _check_reply_size(len(ids), tables[0].dim)
-        epochs = [table.epoch for table in tables]
-        rows = new_floats(len(ids), tables[0].dim)
+        if not fits or not tables:
+            raise InvalidArgumentError("a lookup needs tables, and a count of ids for each")
+        floats = sum(count * table.dim for count, table in zip(counts, tables, strict=True))
+        _check_reply_size(floats, 1)
+        epochs, rows = [table.epoch for table in tables], new_floats(floats)
         read_lists(tables, counts, ids, rows)
         request.reply({"epochs": epochs}, [frame(rows)])
 
@@ -123,13 +123,15 @@ class RowRequests:
         table, asked = entry.table, parse(request, _Update)
         ids, gradients = _ids_and_rows(request, table.dim)
         lr = None if asked.lr is None else check_float("lr", asked.lr)
+        counts = occurrences_in(request.frames, len(ids)) if len(request.frames) > 2 else None
         with table.lock:
             if asked.epoch != table.epoch:
                 return request.reply({"epoch": table.epoch})
-            request.reply(table.update(ids, gradients, lr))
+            request.reply(table.update(ids, gradients, lr, counts))
 
     def _put(self, request: Request, entry: Entry) -> None:
-        entry.table.put(*_ids_and_rows(request, entry.table.dim), parse(request, _Put).pin)
+        asked = parse(request, _Put)
+        entry.table.put(*_ids_and_rows(request, entry.table.dim), asked.pin, asked.keep_state)
         request.reply()
 
     def _erase(self, request: Request, entry: Entry) -> None:

@@ -19,6 +19,7 @@ from ...core.memory.recycling import result_bytes
 from ..commit.sessions import Sessions
 from ..protocol.messages import SERVICE, Frames, Request
 from ..protocol.sharding import Placement
+from ..retrieval.requests import retrieval_handlers
 from ..transfer.requests import CopyRequests
 from .arenas import Arenas
 from .directory import Directory
@@ -75,6 +76,7 @@ class TableServer:
             **RowRequests(self._directory, arenas).handlers,
             **self._sessions.handlers,
             **self._copies.handlers,
+            **retrieval_handlers(lambda uid: self._directory.entry(uid).table),
         }
         for op in self._handlers:
             self.service.handlers[op] = functools.partial(self._from_network, op)

@@ -51,7 +51,7 @@ class Restoration:
     def add(self, piece: Tensors) -> None:
         view, facts = self._storage.view, self._facts
         self.is_finished = False
-        check_piece(piece, view.dim, self._saved.dtype, view.state_width)
+        check_piece(piece, self._saved, view.state_width)
         if "erased" in piece:
             erase_rows(view.address, address(piece["erased"]), len(piece["erased"]))
         if "ids" in piece:
@@ -89,7 +89,15 @@ class Restoration:
             if "uses" in piece:
                 usage["shows"], usage["clicks"] = piece["counts"].T
                 usage["uses"] = piece["uses"]
+        counts = piece.get("occurrences") if storage.view.options.count else None
         weights, state = address(rows), address(piece["state"])
         copying.restore_rows(
-            storage.view.address, address(ids), versions, weights, converts, state, address(usage)
+            storage.view.address,
+            address(ids),
+            versions,
+            weights,
+            converts,
+            state,
+            address(usage),
+            address(counts),
         )

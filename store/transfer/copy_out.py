@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from ...core.native.arrays import address
 from ..kernels import copying, layout
 from ..local.journal import Mark
+from ..local.row_access import counts_of
 from ..local.table import ShardTable
 from ..local.usage import read_usage
 from ..options import flat_options
@@ -51,6 +52,8 @@ def changed_rows(
 
     weights = gathered(layout.WEIGHTS, view.dim, ROW_DTYPES[view.options.dtype])
     piece: Tensors = {"ids": ids[:count], "rows": weights}
+    if view.options.count:
+        piece["occurrences"] = counts_of(view, rows)
     if weights_only:
         return piece, following
     piece["state"] = gathered(layout.STATE, view.state_width, np.float32)

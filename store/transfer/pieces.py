@@ -7,6 +7,7 @@ import numpy as np
 
 from ...core.errors import InvalidArgumentError
 from ...core.limits import MAX_SHARDS
+from ..options import TableOptions
 from ..protocol.messages import Count
 from ..protocol.safetensors_codec import BFLOAT16, Tensors
 from ..protocol.sharding import split_by_shard
@@ -20,6 +21,7 @@ ROW_DTYPES: dict[str, np.dtype[Any]] = {
 _IDS_OF = {
     "erased": "erased",
     **dict.fromkeys(("ids", "rows", "state", "last_steps", "counts", "uses"), "ids"),
+    "occurrences": "ids",
     **dict.fromkeys(("sighted", "sightings"), "sighted"),
 }
 
@@ -36,7 +38,7 @@ class TableFacts(msgspec.Struct, kw_only=True):
     shards: Annotated[int, msgspec.Meta(ge=1, le=MAX_SHARDS)]
 
 
-def check_piece(piece: Tensors, dim: int, dtype: str, state_width: int) -> None:
+def check_piece(piece: Tensors, options: TableOptions, state_width: int) -> None:
     """Kernels take these arrays by address, so they must be exactly as expected."""
     kinds: dict[str, tuple[Any, ...]] = {}
     if "erased" in piece:
@@ -44,8 +46,11 @@ def check_piece(piece: Tensors, dim: int, dtype: str, state_width: int) -> None:
     if "sighted" in piece:
         kinds.update(sighted=(np.int64,), sightings=(np.uint32, 3))
     if "ids" in piece:
-        kinds.update(ids=(np.int64,), rows=(ROW_DTYPES[dtype], dim), last_steps=(np.uint32,))
+        kinds.update(
+            ids=(np.int64,), rows=(ROW_DTYPES[options.dtype], options.dim), last_steps=(np.uint32,)
+        )
         kinds.update(state=(np.float32, state_width))
+        kinds.update({"occurrences": (np.int64,)} if options.count else {})
         kinds.update({"counts": (np.float32, 2), "uses": (np.uint32,)} if "uses" in piece else {})
     wanted = {
         name: (np.dtype(kind), (piece[_IDS_OF[name]].size, *shape))
@@ -54,6 +59,8 @@ def check_piece(piece: Tensors, dim: int, dtype: str, state_width: int) -> None:
     found = {name: (array.dtype, array.shape) for name, array in piece.items()}
     if found != wanted:
         raise InvalidArgumentError(f"a piece must hold {wanted}, and this one has {found!s:.500}")
+    if "occurrences" in piece and piece["occurrences"].min(initial=0) < 0:
+        raise InvalidArgumentError("a piece has a count below 0")
 
 
 def split_piece(piece: Tensors, shards: int) -> list[Tensors]:

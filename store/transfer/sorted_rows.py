@@ -14,7 +14,7 @@ from ..protocol.safetensors_codec import Tensors
 from .copier import SMALLEST_PIECE_BYTES
 from .pieces import ROW_DTYPES, TableFacts
 
-_ERASED = -1
+_ERASED, _NONE = -1, np.empty(0, np.int64)
 # The ids, their order, and where each one's row lies.
 _SCRATCH_BYTES_PER_ID = 48
 
@@ -28,29 +28,34 @@ class SortedRows:
         self._scratch = scratch
         # In the order in which they apply: ids, and the place of their first row or `_ERASED`.
         self._runs: dict[str, list[tuple[Words, int]]] = {}
+        self._counts: dict[str, list[Words]] = {}
         self.options: dict[str, TableOptions] = {}
 
     def begin(self, key: str, facts: TableFacts, is_full: bool) -> None:
         if is_full:
             self._runs[key], self.options[key] = [], options_from(facts.options)[0]
+            self._counts[key] = []
 
     def add(self, key: str, piece: Tensors) -> None:
         # The ids are copied, or they would keep the whole message in memory.
         if "erased" in piece:
             self._runs[key].append((piece["erased"].copy(), _ERASED))
+            self._counts[key].append(np.zeros(len(piece["erased"]) * self.options[key].count, int))
         if "ids" in piece:
             row_bytes = piece["rows"][0].nbytes
             first = -(-self._scratch.tell() // row_bytes)
             self._scratch.seek(first * row_bytes)
             self._scratch.write(frame(piece["rows"]))
             self._runs[key].append((piece["ids"].copy(), first))
+            self._counts[key].append(piece.get("occurrences", _NONE).copy())
 
-    def items(self, key: str) -> tuple[Words, NDArray[Any]]:
-        """The sorted ids, and their rows in the table's dtype. Once for each table."""
+    def items(self, key: str) -> tuple[Words, NDArray[Any], Words]:
+        """The sorted ids, their rows in the table's dtype, and any counts. Once for each table."""
+        counts = np.concatenate([_NONE, *self._counts.pop(key)])
         runs, dim = self._runs.pop(key), self.options[key].dim
         dtype = ROW_DTYPES[self.options[key].dtype]
         if all(first == _ERASED for _, first in runs):
-            return np.empty(0, np.int64), np.empty((0, dim), dtype)
+            return _NONE, np.empty((0, dim), dtype), _NONE
         count, row_bytes = sum(len(ids) for ids, _ in runs), dim * dtype.itemsize
         require_memory(count * (row_bytes + _SCRATCH_BYTES_PER_ID), f"sorting {count:,} rows")
         ids = np.concatenate([ids for ids, _ in runs])
@@ -62,7 +67,7 @@ class SortedRows:
         self._scratch.flush()
         shape = self._scratch.tell() // row_bytes, dim
         rows = np.ndarray(shape, dtype, mmap.mmap(self._scratch.fileno(), 0, prot=mmap.PROT_READ))
-        return ids[last], rows.take(places[last], axis=0)
+        return ids[last], rows.take(places[last], axis=0), counts[last] if len(counts) else _NONE
 
 
 def _last_of_each(ids: Words) -> Words:

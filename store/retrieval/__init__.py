@@ -1,0 +1,1 @@
+"""Counts, sampling and top-k, which each shard answers for its own rows."""
