@@ -54,7 +54,7 @@ class Trait:
     torch_signature: TorchSignature | None = None
     table_fields: tuple[str, ...] | None = None
     anchored: bool = False
-    fills_zeros: bool = True
+    skips_unused: bool = False
     has_fallback: bool = False
 
     @property

@@ -76,13 +76,13 @@ class TraitBuilder(Generic[Op]):
         *,
         saves: Callable[[Op, _Values, _Values], Iterable[Any]] | None = None,
         anchored: bool = False,
-        fills_zeros: bool = True,
+        skips_unused: bool = False,
     ) -> Self:
         """`rule(op, inputs, outputs, grads)` returns a gradient or None for each input.
 
         It calls only `apply`, so that it also serves graph values. `grads` holds None for an
-        integer output, and zeros for a floating one that the loss did not use, or without
-        `fills_zeros` None.
+        integer output, and zeros for a floating one that the loss did not use, or with
+        `skips_unused` None.
 
         `saves(op, inputs, outputs)` returns the tensors that the rule reads; by default, all. The
         others reach it as `TensorSpec`s, so they may be freed or modified in place meanwhile.
@@ -91,7 +91,7 @@ class TraitBuilder(Generic[Op]):
         records itself. It reaches the rule as None in a pass that accumulates nothing into it,
         such as `torch.autograd.grad`.
         """
-        how = {"anchored": anchored, "fills_zeros": fills_zeros}
+        how = {"anchored": anchored, "skips_unused": skips_unused}
         return self._declare("backward", backward_rule=rule, saves_rule=saves, **how)
 
     def torch_op(self, name: str, *arguments: str, returns: str = "Tensor") -> Self:

@@ -55,7 +55,7 @@ def add_gradient_nodes(
         add(value, grad)
     for node in reversed(path):
         if grads.keys() & node.outputs:
-            get = total if trait_of(node.op).fills_zeros else grads.get
+            get = grads.get if trait_of(node.op).skips_unused else total
             incoming = tuple(get(value) if is_floating(value) else None for value in node.outputs)
             ins, outs = (tuple(map(known.get, side)) for side in (node.inputs, node.outputs))
             outgoing = trait_of(node.op).gradients(node.op, ins, outs, incoming)

@@ -11,6 +11,7 @@ from ..core.errors import InvalidArgumentError
 from ..graph.ir import Value
 from ..ops.support.tensors import check_has_data, expect
 from ..store.bags import check_id_count
+from .tracing.context import run_eagerly
 
 # A tensor, an array or a list. Inside `with Graph()`, a graph value passes through as it is.
 Data: TypeAlias = Any
@@ -124,7 +125,7 @@ def as_counts(data: Data, name: str) -> torch.Tensor:
 
 
 def is_jagged_pair(data: Data) -> bool:
-    """Whether it is `(values, offsets)`, perhaps with weights, and not two or three lists of ids."""
+    """Whether it is `(values, offsets)`, perhaps with weights, and not a few lists of ids."""
     # A DataLoader turns a tuple of tensors into a list.
     if not isinstance(data, (tuple, list)) or len(data) not in (2, 3):
         return False
@@ -139,6 +140,7 @@ def is_nested(data: Data) -> bool:
 
 def unnested(nested: Any) -> tuple[torch.Tensor, torch.Tensor]:
     """The values of a nested tensor, and one more offset than it has lists."""
+    run_eagerly("takes a nested tensor; to trace it, pass (values, offsets)")
     if nested.layout != torch.jagged:
         nested = torch.nested.as_nested_tensor(list(nested.unbind()), layout=torch.jagged)
     if not isinstance(nested.shape[1], torch.SymInt):
@@ -172,6 +174,7 @@ def as_lists(data: Data, name: str) -> tuple[torch.Tensor, torch.Tensor]:
 
 def as_nested(values: torch.Tensor, offsets: torch.Tensor, like: Any = None) -> torch.Tensor:
     """Given the nested tensor that they come from, it gets that one's layout and ragged size."""
+    run_eagerly("makes a nested tensor; to trace it, pad the ids and set padding_id")
     if like is not None and like.layout == torch.jagged and like.lengths() is None:
         offsets = like.offsets()
     nested = torch.nested.nested_tensor_from_jagged(values, offsets.to(values.device))

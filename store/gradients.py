@@ -225,8 +225,11 @@ class Gradients:
         winners: Winners | list[Winners] | None = None,
         occurrences: Words | None = None,
     ) -> None:
-        """Add [batch, features, dim] gradients of any strides, or a list with each feature's: to all
-        buffers, or if this raises, to none. Each id counts once, or as often as `occurrences` say."""
+        """Add [batch, features, dim] gradients of any strides, or a list with each feature's: to
+        all buffers, or if this raises, to none.
+
+        Each id counts once, or as often as `occurrences` say.
+        """
         buffers, sharing = self.buffers, self._sharing
         if frozen and not frozen.isdisjoint(buffers):
             if not frozen.issuperset(buffers):

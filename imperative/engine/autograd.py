@@ -84,7 +84,7 @@ class SparseloomOp(torch.autograd.Function):
             saved = iter(values)
             values = tuple([spec or next(saved) for spec in ctx.specs])
         inputs, outputs = values[: ctx.input_count], values[ctx.input_count :]
-        if len(grads) > 1 and ctx.call[0].fills_zeros:
+        if len(grads) > 1 and not ctx.call[0].skips_unused:
             grads = tuple(map(_gradient_or_zeros, grads, outputs))
         # On the CPU, backward runs in the caller's thread, which may be building a graph.
         if interpreter is chosen_interpreter():

@@ -1,8 +1,8 @@
 """An export's table files.
 
 Each is safetensors: `ids` int64 [n], sorted; `rows` [n, dim]; with int8 rows, `scales` float32 [n];
-`seed` int64 []; for a table that counts, `counts` int64 [n]; and the metadata `options`, a JSON object with `init`, `init_scale`, `dtype`
-and, unless it is 0, `cache_rows`.
+`seed` int64 []; for a table that counts, `counts` int64 [n]; and the metadata `options`, a JSON
+object with `init`, `init_scale`, `dtype` and, unless it is 0, `cache_rows`.
 """
 
 import json

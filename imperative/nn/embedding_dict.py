@@ -84,8 +84,8 @@ class EmbeddingDict(FeatureModule):
         InvalidArgumentError: Features that share a table differ in its dim or options.
 
     Example:
-        >>> history = sl.Feature(4, table="item", mode=None)
-        >>> tables = sl.EmbeddingDict({"user": sl.Feature(8), "item": sl.Feature(4), "seen": history})
+        >>> seen = sl.Feature(4, table="item", mode=None)
+        >>> tables = sl.EmbeddingDict({"user": sl.Feature(8), "item": sl.Feature(4), "seen": seen})
         >>> found = tables({"user": [1, 2], "item": [7, 8], "seen": [[5, 6, 7], [8, 9, 9]]})
         >>> [list(each.shape) for each in found.values()]
         [[2, 8], [2, 4], [2, 3, 4]]

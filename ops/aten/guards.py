@@ -10,6 +10,7 @@ from ...core.errors import InvalidArgumentError, SizeGuardError, TraceError
 from ...core.op_def import OpDef
 from ...core.trait import op_trait
 from ..support.effects import ORDER
+from ..support.tensors import to_array
 from .arguments import Source, Template
 
 
@@ -54,10 +55,11 @@ def _check_zeros(op: RequireZeros, values: torch.Tensor) -> tuple[()]:
 
 
 def _check_offsets(op: RequireOffsets, offsets: torch.Tensor, ids: torch.Tensor) -> tuple[()]:
-    if len(offsets) == 0 or offsets[0] != 0 or offsets[-1] != len(ids):
+    own = to_array(offsets)
+    if len(own) == 0 or own[0] != 0 or own[-1] != len(ids) or (own[1:] < own[:-1]).any():
         raise InvalidArgumentError(
             f"the offsets of {op.feature!r} must be batch + 1 numbers from 0 to its {len(ids)} "
-            f"ids, got {offsets.tolist()!r:.100}"
+            f"ids, none below the one before, got {offsets.tolist()!r:.100}"
         )
     return ()
 

@@ -225,7 +225,7 @@ def _backward(op: FeatureLookups, inputs: Values, outputs: Values, grads: Values
         _backward,
         saves=lambda op, inputs, outputs: (*inputs[1:], *outputs[len(op.tables) :]),
         anchored=True,
-        fills_zeros=False,
+        skips_unused=True,
     )
     .effects(lambda op: reads_rows(*op.tables))
     .torch_op(

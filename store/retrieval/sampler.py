@@ -51,7 +51,7 @@ class Sampler(Touched):
         sampling.add_up(self._slots, self._sums, self._starts)
         if self.total >= sampling.MOST_WEIGHT:
             raise InvalidArgumentError(
-                f"the counts to the power {self._power:g} add up to more than 2**41; lower the power"
+                f"the counts to the power {self._power:g} add up to more than 2**41; lower it"
             )
         return True
 

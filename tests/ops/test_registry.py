@@ -15,6 +15,7 @@ from sparseloom.ops.aten.guards import RequireOffsets, RequireSizes, RequireZero
 from sparseloom.ops.aten.op import Aten
 from sparseloom.ops.distributed.collective_comm import MaskEqual, OwnChunk, ProductGradient
 from sparseloom.ops.distributed.groups import GroupBarrier
+from sparseloom.ops.embedding.features import FeatureLookups, RecordFeatureGradients, SplitFeatures
 from sparseloom.ops.embedding.gpups import AnchoredPullGpupsSparse
 from sparseloom.ops.embedding.lookup import PooledWeightsGradient, RecordGradient
 from sparseloom.ops.embedding.merged import LookupResult, MergedLookups, MergedRecords
@@ -42,6 +43,7 @@ from sparseloom.ops.table.contents import (
     TableState,
 )
 from sparseloom.ops.table.retention import TableLives, TableLoadLives
+from sparseloom.ops.table.retrieval import TableSetCounts
 
 BOTH = ("a", "b")
 SLOT = torch.tensor([[1], [0], [2]])
@@ -51,6 +53,7 @@ OFFSETS = torch.tensor([0, 2, 2, 3, 4])
 WEIGHTS = torch.tensor([0.5, -1.0, 2.0, 3.0])
 ROWS = torch.arange(12.0).view(4, 3)
 GRAD = ROWS.view(2, 2, 3)
+FEATURES = BOTH, ("sum", "max"), (1, 2), (True, False), (-1, 0)
 
 EXAMPLES = [
     (ops.LocalLookupFlat(3, "a"), IDS),
@@ -75,6 +78,15 @@ EXAMPLES = [
     (MergedLookups(BOTH, ((1, 1), (1, 2, "mean"))), IDS.view(4, 1), IDS, OFFSETS),
     (LookupResult(BOTH), ANCHOR, IDS.view(2, 2), GRAD),
     (MergedRecords(BOTH, ((1, 2), (1, 2))), *[ROWS.view(4, 1, 3), IDS.view(4, 1)] * 2),
+    (FeatureLookups(*FEATURES), ANCHOR, IDS.view(2, 2), IDS, OFFSETS),
+    (RecordFeatureGradients(*FEATURES), ROWS, ROWS, IDS, IDS, OFFSETS, torch.zeros(4, 3).int()),
+    (SplitFeatures(2), IDS, OFFSETS),
+    (ops.TablePut("a", keep_state=True), IDS, ROWS),
+    (ops.TableCounts("a"), IDS.view(2, 2)),
+    (TableSetCounts("a"), IDS, OFFSETS[1:]),
+    (ops.TableSample("a"), torch.tensor([0, 0.3, 0.99], dtype=torch.float64)),
+    (ops.TableLogProbabilities("a", 0.5), IDS),
+    (ops.TableTopK("a", 2, "cosine"), ROWS, IDS, OFFSETS),
     (GradientNorms(BOTH),),
     (ClampGradients(BOTH, -0.5, 0.5),),
     (ClampGradients(BOTH, None, 0.5, (0,)),),
@@ -167,7 +179,7 @@ def test_rules_agree(store, example):
         for name in store.table_names():
             store.drop_table(name)
         for name in BOTH:
-            table = store.create_table(name, 3, optimizer="adagrad", init_scale=1.0)
+            table = store.create_table(name, 3, optimizer="adagrad", init_scale=1.0, count=True)
             table.update([1, 2, 3, -1], ROWS)
         sl.apply(RecordGradient(BOTH), GRAD, IDS.view(2, 2))
 
