@@ -68,7 +68,7 @@ lint: .venv/dev.stamp
 		sparseloom/*.py $$(dirname sparseloom/*/__init__.py) && \
 	"$(BIN)/lint-imports" --no-logo --no-cache sparseloom/pyproject.toml
 
-bench: torchrec .venv/addons.stamp
+bench: torchrec .venv/addons.stamp .venv/faiss.stamp
 	"$(BIN)/python" benchmarks/run.py $(ARGS)
 
 test-gpu: gpu-torch
@@ -104,6 +104,10 @@ gpu-torch: .venv/gpu.stamp
 
 .venv/harnesses.stamp: .venv/dev.stamp
 	$(INSTALL) --editable ".[demo,dev,harnesses]"
+	touch $@
+
+.venv/faiss.stamp: .venv/demo.stamp
+	$(INSTALL) faiss-cpu
 	touch $@
 
 # TorchRec's own requirements would bring the CUDA build of FBGEMM.

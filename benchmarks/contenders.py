@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -46,22 +46,25 @@ def sparseloom_step(
 
 
 def fbgemm_tables(
-    shape: Shape, optimizer: str = "EXACT_ROWWISE_ADAGRAD", dtype: str = "FP32"
+    shape: Shape,
+    optimizer: str = "EXACT_ROWWISE_ADAGRAD",
+    dtype: str = "FP32",
+    dims: Sequence[int] = (),
 ) -> Any:
     from fbgemm_gpu import split_table_batched_embeddings_ops_training as fbgemm
     from fbgemm_gpu.split_embedding_configs import EmbOptimType, SparseType
 
-    spec = (shape.rows, shape.dim, fbgemm.EmbeddingLocation.HOST, fbgemm.ComputeDevice.CPU)
+    place = fbgemm.EmbeddingLocation.HOST, fbgemm.ComputeDevice.CPU
     tables = fbgemm.SplitTableBatchedEmbeddingBagsCodegen(
-        [spec] * shape.tables,
+        [(shape.rows, dim, *place) for dim in dims or [shape.dim] * shape.tables],
         optimizer=EmbOptimType[optimizer],
         weights_precision=SparseType[dtype],
         learning_rate=LR,
         eps=EPS,
     )
-    rows = initial_rows(shape.dim, shape.rows)
+    rows = functools.cache(initial_rows)
     for weights in tables.split_embedding_weights():
-        weights.copy_(rows)
+        weights.copy_(rows(weights.shape[1], shape.rows))
     return tables
 
 

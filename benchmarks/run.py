@@ -11,6 +11,8 @@ BENCHMARKS = (
     "tables",
     "variants",
     "raw_ids",
+    "models",
+    "retrieval",
     "scale",
     "growth",
     "all_reduce",
@@ -32,7 +34,9 @@ FAIR_ALLOCATOR = {
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold=1073741824:"
     "glibc.malloc.trim_threshold=4294967296",
 }
-WITH_PEER_TABLES = {"tables", "variants", "raw_ids", "scale", "two_ranks"}
+WITH_PEER_TABLES = {"tables", "variants", "raw_ids", "models", "scale", "two_ranks"}
+# numpy and faiss multiply matrices in threads of their own.
+ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 if __name__ == "__main__":
     names = sys.argv[1:] or BENCHMARKS
@@ -41,6 +45,7 @@ if __name__ == "__main__":
     print(f"CPU: {get_host_cpu_name()}, {os.cpu_count()} cores")
     for name in names:
         variables = os.environ | (FAIR_ALLOCATOR if name in WITH_PEER_TABLES else {})
+        variables |= ONE_THREAD if name == "retrieval" else {}
         print(f"\n## {name}\n", flush=True)
         command = [sys.executable, "-c", f"import {name}; {name}.main()"]
         subprocess.run(command, cwd=Path(__file__).parent, env=variables, check=True)

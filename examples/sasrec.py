@@ -105,7 +105,10 @@ def main(options):
     random.seed(options.seed)
     torch.manual_seed(options.seed)
     users, model = read(options.file), SASRec(options)
-    dense, sparse = torch.optim.Adam(model.parameters(), options.lr), sl.SparseAdam(model, options.lr)
+    dense, sparse = (
+        torch.optim.Adam(model.parameters(), options.lr),
+        sl.SparseAdam(model, options.lr),
+    )
     optimizer = sl.CombinedOptimizer(dense, sparse)
     average = sl.AveragedModel(model, avg_fn=torch.optim.swa_utils.get_ema_avg_fn(0.9))
     best, best_score = None, -1.0
@@ -128,7 +131,14 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("file")
     DEFAULTS = {"epochs": 30, "dim": 64, "layers": 1, "length": 20, "batch": 1024, "seed": 0}
-    DEFAULTS |= {"negatives": 512, "power": 0.5, "temperature": 0.07, "dropout": 0.4, "inner": 0.2, "lr": 2e-3}
+    DEFAULTS |= {
+        "negatives": 512,
+        "power": 0.5,
+        "temperature": 0.07,
+        "dropout": 0.4,
+        "inner": 0.2,
+        "lr": 2e-3,
+    }
     for name, default in DEFAULTS.items():
         parser.add_argument(f"--{name}", type=type(default), default=default)
     main(parser.parse_args())

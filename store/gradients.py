@@ -158,7 +158,10 @@ class GradientBuffer:
         words[merging.IS_LARGE] = size > _KEPT_BYTES
         counts = more[0] if more else self._occurrences
         if more:
-            counts[: len(self)], words[merging.OCCURRENCES] = self.occurrences, address(counts)
+            counts[: len(self)], words[merging.OCCURRENCES] = (
+                self._occurrences[: len(self)],
+                address(counts),
+            )
         arrays = sums, ids, rows, counts
         self._words[:], (self._sums, self._ids, self.rows, self._occurrences) = words, arrays
 

@@ -1,3 +1,4 @@
+import gzip
 import itertools
 import re
 import runpy
@@ -41,9 +42,22 @@ def numbers_after(words, output):
 
 def test_two_towers_learn_to_retrieve(run_script, tmp_path):
     output = run_script(EXAMPLES / "two_tower.py", tmp_path)
-    before, after = numbers_after("training", output)
-    assert before < 0.05 and after > 0.95
+    without, corrected = numbers_after("correction", output)
+    assert 0.1 < without < corrected - 0.1 and corrected > 0.6  # the best possible is 0.68
     assert numbers_after("table", output) == [1000]
+
+
+def test_sasrec_learns_which_item_comes_next(tmp_path, monkeypatch, capsys):
+    lines = [
+        [f"user{n}", *(f"item{(n + step) % 100}" for step in range(6 + n % 5))] for n in range(300)
+    ]
+    with gzip.open(tmp_path / "users.txt.gz", "wt") as file:
+        file.write("\n".join(map(" ".join, lines)))
+    arguments = [str(tmp_path / "users.txt.gz"), "--epochs", "10", "--batch", "64", "--length", "5"]
+    monkeypatch.setattr("sys.argv", ["sasrec.py", *arguments])
+    runpy.run_path(str(EXAMPLES / "sasrec.py"), run_name="__main__")
+    output = capsys.readouterr().out
+    assert numbers_after("HR@10", output) == [1] and numbers_after(", NDCG@10", output)[0] > 0.7
 
 
 def test_the_custom_op_trains_inside_a_graph(run_script, tmp_path):

@@ -70,7 +70,8 @@ class Entry:
             apply(TableReplace(self.table._reference, self.table.seed), *self._split(rows))
 
     def check_gradient(self, rows: Rows) -> None:
-        with merged(*map(to_array, self._split(rows))) as gradient:
+        ids, grads = map(to_array, self._split(rows))
+        with merged(ids, grads) as gradient:
             gradient.require_finite(self.table.name)
 
     def update(self, rows: Rows) -> None:

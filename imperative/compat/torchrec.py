@@ -34,7 +34,7 @@ class _Converted(EmbeddingDict):
             mode = None if weighted is None else config.pooling.name.lower()
             for source in config.feature_names:
                 name = source if uses[source] == 1 else f"{source}@{config.name}"
-                options = {"mode": mode, "weighted": bool(weighted)}
+                options: dict[str, Any] = {"mode": mode, "weighted": bool(weighted)}
                 features[name] = Feature(config.embedding_dim, table=memo[weight], **options)
                 sources[name], firsts[config.name] = source, name
         if len({each.requires_grad for each in parameters}) > 1:

@@ -187,7 +187,7 @@ class TableModule(ModuleWithOwnKeys):
             keys = [table._handle.key for table in tables]
             found = torch.ops.sparseloom.feature_lookups(anchor, inputs, keys, *settings)
         elif anchor.is_meta:
-            shapes = FeatureLookups(references(tables), *settings).shapes(inputs)  # type: ignore[arg-type]
+            shapes = FeatureLookups(references(tables), *settings).shapes(inputs)
             found = [_on_meta(anchor, shape) for shape in shapes]
         else:
             found = apply(self._op(FeatureLookups, tables, *settings), anchor, *inputs)

@@ -77,7 +77,7 @@ class OnFeatures(OnTables):
             expect("offsets", more[0], torch.int64, ("bags + 1",))
             for weights in more[1:]:
                 expect("the weights", weights, torch.float32, ids.shape)
-            count = more[0].shape[0]
+            count: Any = more[0].shape[0]
             is_known = count is not None and not isinstance(count, str)
             shapes.append((count - 1 if is_known else None, handle.dim))
         return shapes
@@ -260,7 +260,7 @@ def _split(op: SplitFeatures, values: torch.Tensor, offsets: torch.Tensor) -> li
     _infer_split(op, values, offsets)
     checked = checked_offsets(to_array(offsets), op.features, len(values))
     starts = checked[np.arange(op.features + 1) * ((len(checked) - 1) // op.features)]
-    return torch.split_with_sizes_copy(values, np.diff(starts).tolist())  # type: ignore[func-returns-value,no-any-return]
+    return torch.split_with_sizes_copy(values, np.diff(starts).tolist())  # type: ignore[func-returns-value,return-value]
 
 
 (

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from ...core.native.jit import inlined, kernel
 
-Floats, Words = NDArray[np.float32], NDArray[np.int64]
+Floats = NDArray[np.float32]
+Words = NDArray[np.int64]
 
 METRICS = ("dot", "cosine", "l2")
 DOT, COSINE, L2 = range(len(METRICS))

@@ -127,7 +127,7 @@ def topk(
     parts = []
     for start in range(0, max(len(queries), 1), size):
         own, some = offsets[start : start + size + 1], queries[start : start + size]
-        arrays = [some, excluded[own[0] : own[-1]], own - own[0]]
+        arrays: list[NDArray[Any]] = [some, excluded[own[0] : own[-1]], own - own[0]]
         parts.append(_best(table, {"k": k, "metric": metric, "queries": len(some)}, arrays))
     scores, ids = map(np.concatenate, zip(*parts, strict=True))
     for query in np.flatnonzero(scores[:, -1] == -np.inf)[:1]:

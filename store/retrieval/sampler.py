@@ -70,7 +70,7 @@ class Sampler(Touched):
 
     def weights(self, storage: Storage, rows: Words) -> Words:
         if self._power == 0:
-            return (rows != layout.ABSENT) * sampling.UNIT
+            return np.where(rows == layout.ABSENT, 0, sampling.UNIT)
         counts = counts_of(storage.view, rows)
         sampling.weigh(counts, self._power, self._known)
         return counts

@@ -144,7 +144,9 @@ def test_a_graph_trains_to_the_same_bits(wrap, nests, recwarn):
         step = wrapper(step, state=[module, optimizer])
         results.append(([step(batch) for batch in batches], module.state_dict()))
     assert_equal(*results)
-    assert any("runs eagerly" in str(each.message) for each in recwarn) == (nests and wrap == "trace")
+    assert any("runs eagerly" in str(each.message) for each in recwarn) == (
+        nests and wrap == "trace"
+    )
 
 
 def test_a_feature_that_the_loss_leaves_out_records_nothing():
@@ -185,7 +187,7 @@ def test_labels_share_a_table_and_its_options():
     assert module.tables["item"].counts([7]).tolist() == [2]
     fresh = sl.EmbeddingDict(dict(reversed(features.items()))).double()
     fresh.load_state_dict(module.state_dict())
-    batch = dict.fromkeys(features, [7])
+    batch = {name: [7] for name in features}
     for other in (fresh, copy.deepcopy(module), pickle.loads(pickle.dumps(module))):
         assert_equal(other(batch), module(batch))
     assert "item: 4" in repr(module) and repr(features["user"]) == "Feature(4, seed=1)"

@@ -89,10 +89,6 @@ def test_a_bad_deduplicated_batch(choices, message):
         sl.EmbeddingCollection(["a", "b"], 2)(deduplicated(choices))
 
 
-def test_a_traced_function_of_nested_ids_runs_eagerly():
-    bag = sl.EmbeddingBag(2)
-    traced = sl.trace(bag)
-    with pytest.warns(UserWarning, match="runs eagerly"):
-        for lists in (LISTS, LISTS[::-1]):
-            ids = torch.nested.nested_tensor(lists, layout=torch.jagged)
-            assert_equal(traced(ids), bag(ids))
+def test_a_traced_function_refuses_nested_arguments():
+    with refused("only dense tensors", error=sl.TraceError):
+        sl.trace(sl.EmbeddingBag(2))(NESTED["jagged"]())

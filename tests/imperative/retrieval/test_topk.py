@@ -69,7 +69,7 @@ FORMS = {
     "lists": lambda lists: lists,
     "sets": lambda lists: [set(each) for each in lists],
     "padded": lambda lists: torch.tensor([[*e, *[-77] * (9 - len(e))] for e in lists]),
-    "offsets": lambda lists: (torch.tensor(sum(lists, [])), torch.tensor([0, 3, 3, 9])),
+    "offsets": lambda lists: (torch.tensor(lists[0] + lists[2]), torch.tensor([0, 3, 3, 9])),
     "nested": lambda lists: torch.nested.nested_tensor(
         [torch.tensor(each, dtype=torch.int64) for each in lists], layout=torch.jagged
     ),
