@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import warnings
 from typing import Any
 
 import torch
@@ -44,6 +45,7 @@ def mixed_dims() -> tuple[Contender, Contender]:
 
 
 def history() -> tuple[Contender, Contender]:
+    warnings.filterwarnings("ignore", "Sparse invariant checks")
     shape, rows = Shape(64, bag=50, batch=1024, tables=1), initial_rows(64)
     batches = [each.view(shape.batch, shape.bag) for each in row_numbers(shape, BATCHES, 2)]
     raw_ids, grad = raw_ids_of(shape)[0], torch.randn(shape.batch, shape.bag, shape.dim)

@@ -37,10 +37,9 @@ def search(
             for part, own in zip(parts, columns, strict=True):
                 products = room[: found * own.shape[1]].reshape(found, -1)
                 np.matmul(rows, own, out=products)
-                ranking.keep_best(
-                    *(metric, queries[part], lengths[part], excluded, offsets[part.start :]),
-                    *(rows, keys[:found], squares, products, bars[part], scores[part], ids[part]),
-                )
+                asked = queries[part], lengths[part], excluded, offsets[part.start :]
+                best = bars[part], scores[part], ids[part]
+                ranking.keep_best(metric, *asked, rows, keys[:found], squares, products, *best)
     return scores, ids
 
 
