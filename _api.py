@@ -25,6 +25,7 @@ from .core.tensor_spec import TensorSpec as TensorSpec
 from .core.trait import op_trait as op_trait
 from .graph.graph import Graph as Graph
 from .imperative.checkpoints.loading import load_checkpoint as load_checkpoint
+from .imperative.checkpoints.one_table import read_table as read_table
 from .imperative.checkpoints.planner import LoadPlanner as LoadPlanner
 from .imperative.checkpoints.saving import save_checkpoint as save_checkpoint
 from .imperative.compat.flat import local_lookup_flat as local_lookup_flat

@@ -68,6 +68,7 @@ POSITIONAL = {
     "Graph.from_legacy": "ops inputs",
     "export": "model example_args path",
     **dict.fromkeys(["save_checkpoint", "load_checkpoint"], "path model optimizers"),
+    "read_table": "path key",
     **dict.fromkeys(["Store", "Store.table_names", "Store.close", "current_store"], ""),
     **dict.fromkeys(["Table.items", "Table.stats", "Table.shrink", "Graph.to_dot"], ""),
     **dict.fromkeys(["init", "shutdown", "profile", "last_update_profile"], ""),

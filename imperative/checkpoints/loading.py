@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import threading
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,12 +21,15 @@ from ...store.checkpoints.loading import TableLoad, check_fit
 from ...store.checkpoints.manifest import MANIFEST_FILE, damaged
 from ...store.checkpoints.reading import Checkpoint, no_checkpoint, opened
 from ...store.protocol.safetensors_codec import Tensors
-from ..distributed.agreement import on_every_rank, on_first_rank
+from ..distributed.agreement import on_every_rank, on_first_rank, require_same
 from ..distributed.shared_tables import share_tables
 from ..table import Table
 from ..tracing.context import refuse_in_trace
+from .matching import Match, TableOutline
+from .optimizer_matching import OptimizerMatch
 from .rank_files import hand_out, rank_file
 from .rank_state import OUTSIDE, MoreTables, RankState, State, join_if_collective, tables_by_key
+from .renaming import Rename, check_rename
 from .trees import unflatten
 
 
@@ -60,6 +64,8 @@ def load_checkpoint(
     *,
     missing_ok: bool = False,
     tables: MoreTables = (),
+    strict: bool = True,
+    rename: Rename | None = None,
 ) -> Any:
     """Load a checkpoint, at any number of ranks and shards. Every rank calls this.
 
@@ -69,20 +75,35 @@ def load_checkpoint(
         optimizers: Those that are to get their settings and dense state back.
         missing_ok: Return None if nothing has been saved yet.
         tables: As given to `save_checkpoint`.
+        strict: If False, load what fits by name and leave the rest as it is. One `RuntimeWarning`
+            then lists what was missing, left over or of another shape.
+        rename: From saved names to the model's, or to None to leave something out. A name is the
+            start of a path, such as a module's, or else an inner part, such as a feature's name.
 
     Returns:
         The `extra` that was saved.
 
     Raises:
-        CheckpointError: It is missing, is damaged or does not fit. Nothing has changed.
+        CheckpointError: It is missing, is damaged or does not fit, or `rename` leads from or to
+            nowhere or gives two things one name. Nothing has changed.
+
+    Example:
+        >>> old, new = (sl.EmbeddingCollection([name], 4) for name in ("user", "buyer"))
+        >>> old.tables["user"].put([7], torch.ones(1, 4))
+        >>> version = sl.save_checkpoint("yesterday", old)
+        >>> sl.load_checkpoint("yesterday", new, rename={"user": "buyer"})
+        >>> len(new.tables["buyer"])
+        1
     """
     refuse_in_trace("loading a checkpoint")
     join_if_collective(model)
     with contextlib.ExitStack() as resources:
-        load = on_every_rank(lambda: _Load(path, model, optimizers, tables, resources))
+        load = on_every_rank(
+            lambda: _Load(path, model, optimizers, tables, strict, rename, resources)
+        )
         notes = on_first_rank(lambda: load.open(missing_ok))
         if notes is not None:
-            load.run(Path(notes["path"]), notes["ranks"])
+            load.run(Path(notes["path"]), notes["ranks"], notes["tables"])
     return notes and json.loads(notes["extra"])
 
 
@@ -93,11 +114,15 @@ class _Load:
         model: torch.nn.Module,
         optimizers: Iterable[Any],
         tables: MoreTables,
+        strict: bool,
+        rename: Rename | None,
         resources: contextlib.ExitStack,
     ) -> None:
         self._path, self._resources = check_folder("a checkpoint's path", path), resources
         self._state = RankState(model, optimizers)
         self._tables = tables_by_key(self._state, tables)
+        self._is_strict, self._rename = bool(strict), check_rename(rename)
+        self._is_exact = self._is_strict and not self._rename
         self._files: list[Tensors] = []
 
     def open(self, missing_ok: bool) -> dict[str, Any] | None:
@@ -108,12 +133,13 @@ class _Load:
                 return None
             raise no_checkpoint(self._path)
         self._checkpoint, notes = checkpoint, _notes_of(checkpoint)
-        _check_tables(checkpoint, self._tables)
+        if self._is_exact:
+            _check_tables(checkpoint, self._tables)
         checkpoint.verify_superseded()
         self._files = [checkpoint.read(rank_file(rank)) for rank in range(notes["ranks"])]
-        return {**notes, "path": str(checkpoint.path)}
+        return {**notes, "path": str(checkpoint.path), "tables": _outlines(checkpoint)}
 
-    def run(self, version: Path, saved_ranks: int) -> None:
+    def run(self, version: Path, saved_ranks: int, tables: dict[str, TableOutline]) -> None:
         file = version / rank_file(0)
         first, own = hand_out(self._files, saved_ranks)
         self._files = []
@@ -122,12 +148,15 @@ class _Load:
             saved: State = unflatten(own if own and saved_ranks == current_job().size else first)
             if saved_ranks != current_job().size:
                 saved["random"] = own and unflatten(own)["random"]
-            self._state.check(saved)
-            return saved
+            return self._fitted(saved, tables)
 
         saved = on_every_rank(_blaming(file, choose))
+        if current_job().size > 1:
+            require_same("the tables to load", [f"{k} from {e}" for k, e in self._sources.items()])
         share_tables({table: key for key, table in self._tables.items()})
         on_first_rank(self._prepare_tables)
+        # Before any change, since a filter may turn the warning into an error.
+        on_every_rank(lambda: self._warn(version))
         before = on_every_rank(self._state.backup)
         with interrupt_delayed():
             with self._undone_on_error(before):
@@ -135,15 +164,32 @@ class _Load:
                 on_first_rank(lambda: self._table_load.install())
             self._accept_tables()
 
+    def _fitted(self, saved: State, tables: dict[str, TableOutline]) -> State:
+        """The saved state under the model's names. Raises a ValueError if it does not fit."""
+        if self._is_exact:
+            self._state.check(saved)
+        match = Match(self._state, self._tables, saved, tables, self._rename, self._is_strict)
+        optimizers = OptimizerMatch(self._state, self._tables, saved, match).states()
+        self._sources, self._differences = match.sources, match.describe()
+        if self._is_strict and self._differences:
+            raise ValueError(f"{self._differences:.2000}. With strict=False the rest would load")
+        weights = {"model": match.weights, "module_versions": match.module_versions}
+        return {**weights, "optimizers": optimizers, "random": saved["random"]}
+
+    def _warn(self, version: Path) -> None:
+        if self._differences:
+            message = f"{version} fits this model only in part; {self._differences}"
+            warnings.warn(message, RuntimeWarning, stacklevel=6)
+
     def _accept_tables(self) -> None:
-        for table in self._tables.values():
+        for table in [self._tables[key] for key in self._sources]:
             with table._handle.lock:
                 table._handle.gradient.clear()
             table._handle.settled().accept_load()
 
     def _prepare_tables(self) -> None:
-        backends = {key: table._handle.settled() for key, table in self._tables.items()}
-        self._table_load = TableLoad(self._checkpoint, backends)
+        backends = {key: self._tables[key]._handle.settled() for key in self._sources}
+        self._table_load = TableLoad(self._checkpoint, backends, self._sources)
         self._resources.callback(self._table_load.close)
         self._table_load.prepare()
 
@@ -187,11 +233,19 @@ def _notes_of(checkpoint: Checkpoint) -> dict[str, Any]:
     return notes
 
 
+def _outlines(checkpoint: Checkpoint) -> dict[str, TableOutline]:
+    outlines = {}
+    for key, paths in checkpoint.paths().items():
+        options = checkpoint.options_of(key)[0]
+        outlines[key] = TableOutline(paths=paths, dim=options.dim, count=options.count)
+    return outlines
+
+
 def _check_tables(checkpoint: Checkpoint, tables: dict[str, Table]) -> None:
     check_fit(checkpoint, {key: table._handle.settled() for key, table in tables.items()})
     for key in checkpoint.manifest.tables:
         if key not in tables and not key.startswith(OUTSIDE):
             raise CheckpointError(
                 f"{checkpoint.path / MANIFEST_FILE} has a table {key!r}, which the model lacks; "
-                "build the same model"
+                "build the same model, or pass strict=False"
             )

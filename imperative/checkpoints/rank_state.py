@@ -3,7 +3,7 @@
 import copy
 import random
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,9 +15,10 @@ from ...core.torch_private.training import metadata_of, uncompiled, with_metadat
 from ..distributed.membership import job_of_all_ranks
 from ..distributed.sharded_tensors import is_sharded, shard_like, shard_state
 from ..distributed.shared_tables import settle_tables
+from ..nn.collection import FeatureModule
 from ..nn.embedding import OneTableModule
 from ..nn.state_dicts import tables_left_out
-from ..nn.table_module import tables_in
+from ..nn.table_module import TableModule, tables_in
 from ..optim.base import SparseOptimizer
 from ..optim.combined import members_of
 from ..table import Table
@@ -49,6 +50,15 @@ class RankState:
             "module_versions": metadata_of(weights),
             "optimizers": optimizers,
             "random": _random_state(),
+        }
+
+    def scheduled(self) -> dict[str, list[str]]:
+        """For each scheduler, the names of its optimizer or of that one's members."""
+        names = {id(each): name for name, each in self.optimizers.items()}
+        return {
+            name: [names[id(e)] for e in members_of([each.optimizer]) if id(e) in names]
+            for name, each in self.optimizers.items()
+            if hasattr(each, "optimizer")
         }
 
     @torch.inference_mode(False)
@@ -89,6 +99,8 @@ class RankState:
             weights = with_metadata(given, state["module_versions"])
             self.model.load_state_dict(weights, strict=False)
         for name, each in self.optimizers.items():
+            if name not in state["optimizers"]:
+                continue
             load = (
                 each._load_settings if isinstance(each, SparseOptimizer) else each.load_state_dict
             )
@@ -173,6 +185,47 @@ def tables_by_key(state: RankState, more: MoreTables) -> dict[str, Table]:
             )
     settle_tables(keys)
     return tables
+
+
+def other_paths(model: torch.nn.Module, tables: Mapping[str, Table]) -> dict[str, list[str]]:
+    """For the key of each table that modules or features share, the paths of the other sharers."""
+    keys = {table: key for key, table in tables.items()}
+    others: dict[str, list[str]] = {}
+    for start, module in model.named_modules(remove_duplicate=False):
+        if isinstance(module, FeatureModule):
+            own = {f"tables.{name}": table for name, table in module.tables.items()}
+        else:
+            own = dict(module._tables_by_prefix()) if isinstance(module, TableModule) else {}
+        for end, table in own.items():
+            if (path := f"{start}.{end}".strip(".")) and path != keys[table]:
+                others.setdefault(keys[table], []).append(path)
+    return others
+
+
+def trained_names(
+    state: RankState, tables: Mapping[str, Table], weights: Collection[str]
+) -> dict[str, list[list[str]]]:
+    """For each optimizer, the names of each of its parameters or tables.
+
+    Tied weights have several. A parameter that is not among the model's `weights` has none.
+    """
+    modules = state.model.modules()
+    anchors = {id(each.anchor) for each in modules if isinstance(each, TableModule)}
+    names = {id(table): [key] for key, table in tables.items()}
+    for key, weight in state.model.named_parameters(remove_duplicate=False):
+        if key in weights or id(weight) in anchors:
+            names.setdefault(id(weight), []).append(key)
+    return {
+        name: [names.get(id(trained), []) for trained in _trained_by(each)]
+        for name, each in state.optimizers.items()
+        if isinstance(each, torch.optim.Optimizer)
+    }
+
+
+def _trained_by(optimizer: torch.optim.Optimizer) -> Iterable[object]:
+    if isinstance(optimizer, SparseOptimizer):
+        return optimizer._all_tables()
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 
 def join_if_collective(model: torch.nn.Module) -> None:

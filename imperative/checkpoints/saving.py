@@ -17,7 +17,15 @@ from ..distributed.sharded_tensors import gathered
 from ..table import Table
 from ..tracing.context import refuse_in_trace
 from .rank_files import collect, rank_file
-from .rank_state import MoreTables, RankState, State, join_if_collective, tables_by_key
+from .rank_state import (
+    MoreTables,
+    RankState,
+    State,
+    join_if_collective,
+    other_paths,
+    tables_by_key,
+    trained_names,
+)
 from .trees import flatten
 
 
@@ -61,14 +69,19 @@ def save_checkpoint(
     def read() -> tuple[Path, dict[str, Table], State, dict[str, Any]]:
         check_int("keep", keep, 1, 2**62)
         state = RankState(model, optimizers)
-        notes = {
+        notes: dict[str, Any] = {
             "kind": "model",
             "ranks": current_job().size,
             "optimizers": list(state.optimizers),
             "extra": _as_json(extra if current_job().rank == 0 else None),
         }
         folder = check_folder("a checkpoint's path", path)
-        return folder, _savable(tables_by_key(state, tables)), state.read(), notes
+        found, dense = _savable(tables_by_key(state, tables)), state.read()
+        dense["parameter_names"] = trained_names(state, found, dense["model"])
+        dense["scheduled"] = state.scheduled()
+        if others := other_paths(state.model, found):
+            notes["other_paths"] = others
+        return folder, found, dense, notes
 
     folder, found, state, notes = on_every_rank(read)
     whole = gathered(state)

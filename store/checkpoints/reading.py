@@ -1,5 +1,6 @@
 """Opens a checkpoint, and reads its files against their checksums."""
 
+import bisect
 import os
 import zlib
 from collections.abc import Collection, Iterator
@@ -7,16 +8,17 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
+import msgspec
 import numpy as np
 
 from ...core.errors import CheckpointError, InvalidArgumentError
 from ...core.memory.headroom import require_memory
-from ..options import options_from
+from ..options import OptimizerSettings, TableOptions, options_from
 from ..protocol import safetensors_codec as tensor_bytes
 from ..protocol.safetensors_codec import Tensors
 from ..transfer.pieces import check_piece
 from .history import Version, chain_to, versions_to_read
-from .manifest import MANIFEST_FILE, damaged, unreadable
+from .manifest import MANIFEST_FILE, ROWS_FILE_PREFIX, damaged, unreadable
 
 
 class Checkpoint:
@@ -34,15 +36,37 @@ class Checkpoint:
             raise damaged(self.path / MANIFEST_FILE, f"it does not list {name}")
         return _read(self.newest, name)
 
-    def pieces(self, keys: Collection[str]) -> Iterator[tuple[str, Tensors]]:
-        """These tables' checked pieces, in the order in which they apply."""
+    def options_of(self, key: str) -> tuple[TableOptions, OptimizerSettings]:
+        try:
+            return options_from(self.manifest.tables[key].facts.options)
+        except InvalidArgumentError as error:
+            raise damaged(self.path / MANIFEST_FILE, error) from error
+
+    def paths(self) -> dict[str, list[str]]:
+        """For each table's key, all paths that it had in the model."""
+        noted = self.manifest.notes.get("other_paths", {})
+        try:
+            others = msgspec.convert(noted, dict[str, list[str]])
+        except msgspec.ValidationError as error:
+            raise damaged(self.path / MANIFEST_FILE, error) from error
+        return {key: [key, *others.get(key, [])] for key in self.manifest.tables}
+
+    def pieces(
+        self, keys: Collection[str], verify_all: bool = True
+    ) -> Iterator[tuple[str, Tensors]]:
+        """These tables' checked pieces, in the order in which they apply.
+
+        With `verify_all` it also reads the files that hold none of them.
+        """
         files, wanted = [], {}
         for key in keys:
             for version in self._versions_of(key):
                 pieces = version.manifest.tables[key].pieces
                 wanted.update({(version.checksum, number): key for number in pieces})
         for version in self.chain:
-            files += [(version, name) for name in version.row_files]
+            numbers = [number for checksum, number in wanted if checksum == version.checksum]
+            names = version.row_files if verify_all else _files_with(version, numbers)
+            files += [(version, name) for name in names]
         for (version, name), tensors in zip(files, _read_ahead(files), strict=True):
             try:
                 pieces_in_file = [
@@ -80,8 +104,7 @@ class Checkpoint:
         raise damaged(self.path / MANIFEST_FILE, f"its chain has no full copy of table {key!r}")
 
     def _checked(self, key: str, piece: Tensors) -> tuple[str, Tensors]:
-        facts = self.manifest.tables[key].facts
-        options, optimizer = options_from(facts.options)
+        options, optimizer = self.options_of(key)
         width = optimizer.state_width(options.dim)
         check_piece(piece, options, width)
         return key, piece
@@ -100,6 +123,14 @@ def no_checkpoint(path: Path) -> CheckpointError:
     return CheckpointError(
         f"there is no checkpoint at {path}; name a folder that one was saved to{hint}"
     )
+
+
+def _files_with(version: Version, pieces: list[int]) -> list[str]:
+    """A file is named after its first piece."""
+    names = version.row_files
+    firsts = [int(Path(name).stem.removeprefix(ROWS_FILE_PREFIX)) for name in names]
+    needed = {bisect.bisect(firsts, number) - 1 for number in pieces}
+    return [name for place, name in enumerate(names) if place in needed]
 
 
 def _read_ahead(files: list[tuple[Version, str]]) -> Iterator[Tensors]:

@@ -1,0 +1,140 @@
+"""Pairs a checkpoint's weights and tables with those of a model that may have changed."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any, TypedDict
+
+import torch
+
+from ..table import Table
+from .rank_state import OUTSIDE, RankState, State, other_paths
+from .renaming import Rename, Renaming
+
+MISSING, LEFT_OVER, OTHER_SHAPE = "missing", "left over", "of another shape"
+_MOVED = "features in new places, which matters to layers that read them by position"
+
+
+class TableOutline(TypedDict):
+    """What every rank must know of a saved table."""
+
+    paths: list[str]
+    dim: int
+    count: bool
+
+
+class Match:
+    """Raises a ValueError if it is not clear what goes where.
+
+    Attributes:
+        sources: For the key of each table to load, its key in the checkpoint.
+        loaded: The keys of the dense weights that the checkpoint gives.
+        weights, module_versions: The model's state dict as it is to be.
+        has_same_order: Both sides have the same modules and dense weights in the same order.
+        differences: The names of all that does not fit, by the way in which it does not.
+    """
+
+    def __init__(
+        self,
+        state: RankState,
+        tables: Mapping[str, Table],
+        saved: State,
+        saved_tables: Mapping[str, TableOutline],
+        rename: Rename,
+        strict: bool,
+    ) -> None:
+        self.own, self.is_strict, self.is_renamed = state.read(), strict, bool(rename)
+        self.differences: dict[str, list[str]] = defaultdict(list)
+        others = other_paths(state.model, tables)
+        paths = {key: [key, *others.get(key, [])] for key in tables}
+        owners = {path: key for key, each in saved_tables.items() for path in each["paths"]}
+        own_paths = [*self.own["model"], *(path for each in paths.values() for path in each)]
+        self.renaming = Renaming(rename, [*saved["model"], *owners], dict.fromkeys(own_paths))
+        if strict and not rename:
+            self.sources = {key: key for key in tables}
+        else:
+            self.sources = self._match_tables(tables, paths, saved_tables, owners)
+        self._match_weights(state.model, saved["model"])
+        self._match_modules(saved["module_versions"])
+        self.has_same_order = all(
+            list(map(self.renaming, saved[part])) == list(self.own[part])
+            for part in ("model", "module_versions")
+        )
+
+    def describe(self) -> str:
+        return "; ".join(f"{way}: {', '.join(names)}" for way, names in self.differences.items())
+
+    def _match_tables(
+        self,
+        tables: Mapping[str, Table],
+        paths: Mapping[str, list[str]],
+        saved: Mapping[str, TableOutline],
+        owners: Mapping[str, str],
+    ) -> dict[str, str]:
+        owners, sources, met = self.renaming.of_keys(owners), {}, set()
+        for key, table in tables.items():
+            found = {owners[path]: path for path in paths[key] if path in owners}
+            if len(found) > 1:
+                raise ValueError(
+                    f"{list(found.values())} share a table in the model, but were saved with "
+                    "different ones; rename all but one of them to None"
+                )
+            source = next(iter(found), None)
+            if source is None or (self.is_strict and source in met):
+                self.differences[MISSING].append(key)
+                continue
+            met.add(source)
+            if (dim := saved[source]["dim"]) != table.dim:
+                self.differences[OTHER_SHAPE].append(f"{key} (dim {dim}, now {table.dim})")
+                continue
+            sources[key], counts = source, table._handle.gradient.is_counted
+            if counts != saved[source]["count"] and not self.is_strict:
+                self.differences[MISSING if counts else LEFT_OVER].append(f"the counts of {key}")
+        for source in dict.fromkeys(owners.values()):
+            if source not in met and not source.startswith(OUTSIDE):
+                self.differences[LEFT_OVER].append(source)
+        return sources
+
+    def _match_weights(self, model: torch.nn.Module, saved: State) -> None:
+        own, is_lazy = self.own["model"], torch.nn.parameter.is_lazy
+        olds = self.renaming.of_keys({key: key for key in saved})
+        fixed = {key for key, _ in model.named_parameters(remove_duplicate=False)}
+        # Some modules resize their buffers as they load them, but most would refuse.
+        if not self.is_strict:
+            fixed |= {key for key, _ in model.named_buffers(remove_duplicate=False)}
+        given = {}
+        for key, value in own.items():
+            if key not in olds:
+                self.differences[MISSING].append(key)
+                continue
+            shape = getattr(saved[olds[key]], "shape", ())
+            if key in fixed and not is_lazy(value) and shape != value.shape:
+                shapes = f"{list(shape)}, now {list(value.shape)}"
+                self.differences[OTHER_SHAPE].append(f"{key} ({shapes})")
+            else:
+                given[key] = saved[olds[key]]
+        for key in olds:
+            if key not in own:
+                self.differences[LEFT_OVER].append(olds[key])
+        self.loaded = set(given)
+        # A module's loading hooks may count on all of its keys.
+        self.weights = {key: each for key, each in own.items() if not is_lazy(each)} | given
+
+    def _match_modules(self, saved: Mapping[str, dict[str, Any]]) -> None:
+        own = self.own["module_versions"]
+        self.module_versions = dict(own)
+        # The renamed ones last, since they may take the place of others.
+        for old in sorted(saved, key=lambda path: self.renaming(path) != path):
+            if (new := self.renaming(old)) not in own:
+                continue
+            notes = self.module_versions[new] = dict(saved[old])
+            if "features" in notes and "features" in own[new]:
+                self._match_features(old, str(new), notes, own[new]["features"])
+
+    def _match_features(self, old: str, new: str, notes: dict[str, Any], own: list[str]) -> None:
+        """A collection warns of moved features by itself, which would be a second warning."""
+        before, after = (f"{path}.tables.".removeprefix(".") for path in (old, new))
+        saved = [(self.renaming(before + e) or "").removeprefix(after) for e in notes["features"]]
+        notes["features"] = saved if self.is_strict else own
+        for place, name in enumerate(own):
+            if not self.is_strict and name in saved and saved.index(name) != place:
+                self.differences[_MOVED].append(after + name)
