@@ -19,6 +19,21 @@ from torch.nn.utils.rnn import pad_sequence
 import sparseloom as sl
 
 PADDING = 0
+# Each is a flag. They were chosen on the validation items of Beauty.
+DEFAULTS = {
+    "epochs": 30,
+    "dim": 128,
+    "layers": 1,
+    "length": 20,
+    "batch": 1024,  # items to predict
+    "negatives": 512,
+    "power": 0.5,
+    "temperature": 0.1,
+    "dropout": 0.5,
+    "inner-dropout": 0.2,
+    "lr": 0.002,
+    "seed": 0,
+}
 
 
 class SASRec(torch.nn.Module):
@@ -29,7 +44,7 @@ class SASRec(torch.nn.Module):
         self.positions = torch.nn.Parameter(0.02 * torch.randn(self.length, dim))
         self.entry = torch.nn.Sequential(torch.nn.LayerNorm(dim), torch.nn.Dropout(options.dropout))
         self.layers = torch.nn.ModuleList(
-            torch.nn.TransformerEncoderLayer(dim, 2, dim, options.inner, "gelu", batch_first=True)
+            torch.nn.TransformerEncoderLayer(dim, 2, dim, options.inner_dropout, "gelu", batch_first=True)
             for _ in range(options.layers)
         )
 
@@ -130,15 +145,6 @@ def main(options):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("file")
-    DEFAULTS = {"epochs": 30, "dim": 64, "layers": 1, "length": 20, "batch": 1024, "seed": 0}
-    DEFAULTS |= {
-        "negatives": 512,
-        "power": 0.5,
-        "temperature": 0.07,
-        "dropout": 0.4,
-        "inner": 0.2,
-        "lr": 2e-3,
-    }
     for name, default in DEFAULTS.items():
         parser.add_argument(f"--{name}", type=type(default), default=default)
     main(parser.parse_args())
