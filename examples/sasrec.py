@@ -44,7 +44,9 @@ class SASRec(torch.nn.Module):
         self.positions = torch.nn.Parameter(0.02 * torch.randn(self.length, dim))
         self.entry = torch.nn.Sequential(torch.nn.LayerNorm(dim), torch.nn.Dropout(options.dropout))
         self.layers = torch.nn.ModuleList(
-            torch.nn.TransformerEncoderLayer(dim, 2, dim, options.inner_dropout, "gelu", batch_first=True)
+            torch.nn.TransformerEncoderLayer(
+                dim, 2, dim, options.inner_dropout, "gelu", batch_first=True
+            )
             for _ in range(options.layers)
         )
 
