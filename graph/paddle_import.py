@@ -1,6 +1,7 @@
 """Translates a PaddlePaddle-style op list into nodes, through the ops' older names."""
 
 import dataclasses
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from ..core.field_types import field_allows
 from ..core.older_names import class_once_named, current_fields, in_order
 from ..core.op_def import OpDef
 from ..core.tensor_spec import TensorSpec
+from ..store.catalog import resolve
 from ..store.handles import TableReference
 from .ir import Value
 
@@ -21,6 +23,8 @@ _KEYS = ("type", "inputs", "outputs", "attrs")
 _BOOKKEEPING = frozenset(
     {"op_callstack", "op_device", "op_namescope", "op_role", "op_role_var", "with_quant_attr"}
 )
+# The name that Paddle gives a layer's parameter, such as "pull_gpups_sparse_0.w_0".
+_PARAMETER_NAME = re.compile(r".+\.w_\d+")
 
 
 def add_legacy_nodes(
@@ -82,6 +86,8 @@ class _Scope:
                 tensors[name] = variables
             elif name in fields:
                 raise InvalidArgumentError(f"{name!r} is an input and an attribute; give it once")
+            elif name == "W" and self._is_dummy(variables, fields.get("size")):
+                continue
             else:  # an input of the old op that is now a field, such as a table
                 tables = [self._table(name, variable) for variable in variables]
                 fields[name] = tables[0] if len(tables) == 1 else tables
@@ -96,6 +102,16 @@ class _Scope:
             self.unread.pop(name, None)
             self.values[name], self.unread[name] = value, None
 
+    def _is_dummy(self, variables: list[str], sizes: object) -> bool:
+        """Whether `W` is the one parameter that Paddle adds so that the op gets a backward pass."""
+        variable, *others = variables
+        if others or variable in self.tables:
+            return False
+        if variable in self.values:
+            return self.values[variable].dtype.is_floating_point
+        is_mixed = isinstance(sizes, list | tuple) and any(size != sizes[0] for size in sizes)
+        return is_mixed or (bool(_PARAMETER_NAME.fullmatch(variable)) and not _is_table(variable))
+
     def _table(self, name: str, variable: str) -> str:
         if variable in self.values:
             raise InvalidArgumentError(
@@ -103,6 +119,14 @@ class _Scope:
                 "give a Table for it in `inputs`, or leave it out to use the current store's"
             )
         return self.tables.get(variable, variable)
+
+
+def _is_table(name: str) -> bool:
+    try:
+        resolve(name)
+    except InvalidArgumentError:
+        return False
+    return True
 
 
 def _op_class(record: Mapping[str, Any]) -> Any:

@@ -94,6 +94,31 @@ def test_a_bad_op_is_named(table, change, message):
 
 
 @pytest.mark.parametrize(
+    ("w", "size"), [("pull_gpups_sparse_0.w_0", 2), ("pull_gpups_sparse_0.w_0", 3), ("dummy", 3)]
+)
+def test_paddles_dummy_parameter_stands_for_the_only_table_of_each_size(table, store, w, size):
+    wide = store.create_table("wide", 3, lr=1, init="zeros")
+    pull = PULL | {"inputs": {"W": [w], "Ids": ["a", "b"]}, "attrs": {"size": [2, size]}}
+    graph = sl.Graph.from_legacy([pull], {"a": IDS, "b": IDS})
+    assert lists(graph(A, B)) == [X, Y if size == 2 else [[0, 0, 0]] * 2]
+    graph.gradient()(A, B, torch.zeros(2, 2), torch.ones(2, size))
+    assert wide.lookup([2]).tolist() == [[-1 if size == 3 else 0] * 3]
+
+
+def test_a_dummy_parameter_may_be_declared_and_fed(table):
+    pull = PULL | {"inputs": {"W": ["w"], "Ids": ["a", "b"]}}
+    graph = sl.Graph.from_legacy([pull], {"a": IDS, "b": IDS, "w": torch.zeros(2)})
+    assert lists(graph(A, B, torch.ones(2))) == [X, Y]
+
+
+def test_a_table_with_the_name_of_a_parameter_is_no_dummy(table, store):
+    store.create_table("emb.w_0", 2, init="zeros")
+    pull = PULL | {"inputs": {"W": ["emb.w_0"], "Ids": ["a", "b"]}}
+    graph = sl.Graph.from_legacy([pull], {"a": IDS, "b": IDS})
+    assert lists(graph(A, B)) == [[[0, 0], [0, 0]]] * 2
+
+
+@pytest.mark.parametrize(
     ("ops", "inputs", "message"),
     [
         (PULL, {}, "pass a list"),
