@@ -17,7 +17,10 @@ from torch.utils._sympy import functions
 TorchDispatchMode: Any = _python_dispatch.TorchDispatchMode
 disable_dispatch_modes = _python_dispatch._disable_current_modes
 size_functions = functions  # torch's additions to sympy's classes
-rnn_functions: Any = torch._VF  # where nn.LSTM and nn.GRU look up their kernels
+rnn_functions: Any = torch._VF  # where the recurrent layers look up their kernels
+# Where transformers read a mask's values to choose a faster way: an owner and a function's name.
+CAUSAL_MASK_CHECK = torch.nn.modules.transformer, "_detect_is_causal_mask"
+PADDING_MASK_CHECK = torch, "_nested_tensor_from_mask_left_aligned"
 ITEM_KERNEL = torch.ops.aten._local_scalar_dense
 OPERATOR_TYPES = (torch._ops.OpOverloadPacket, torch._ops.OperatorBase)
 FAKE_TENSOR_PACKAGES = ("torch._subclasses.", "torch.fx.experimental.")

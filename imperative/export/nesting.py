@@ -3,6 +3,7 @@
 "tensor"                                   the next tensor
 {"tuple": [layout, ...]}, {"list": [...]}  {"dict": [[key, layout], ...]}
 {"value": null, a boolean, an integer or a string}, {"float": "0.5"}
+{"keyed": [keys, whether it has weights]}  the next two or three tensors, as `keyed.py` describes
 """
 
 from collections.abc import Iterator, Mapping
@@ -11,18 +12,21 @@ from typing import Any
 import torch
 
 from ...core.errors import InvalidArgumentError
+from ..nn.inputs import is_keyed
+from .keyed import keyed_tensors
 
 Layout = Any
 
 _JSON_VALUES = (type(None), bool, int, str)
 
 
-def layout_of(nested: object, label: str) -> Layout:
-    """The class `torch.Tensor` counts as a tensor."""
-    if isinstance(nested, torch.Tensor) or nested is torch.Tensor:
+def layout_of(nested: Any, label: str) -> Layout:
+    if isinstance(nested, torch.Tensor):
         return "tensor"
     if type(nested) in _JSON_VALUES:
         return {"value": nested}
+    if is_keyed(nested):
+        return {"keyed": [list(nested.keys()), nested.weights_or_none() is not None]}
     if isinstance(nested, float):
         return {"float": repr(float(nested))}
     if isinstance(nested, (tuple, list)):
@@ -46,6 +50,9 @@ def assemble(layout: Layout, tensors: Iterator[Any]) -> Any:
         return items if kind == "list" else tuple(items)
     if kind == "dict":
         return {key: assemble(item, tensors) for key, item in content}
+    if kind == "keyed":
+        _, is_weighted = content
+        return [next(tensors) for _ in range(2 + bool(is_weighted))]
     if kind == "float":
         return float(content)
     if kind == "value" and type(content) in _JSON_VALUES:
@@ -72,13 +79,28 @@ def take_apart(layout: Layout, nested: Any, label: str) -> Iterator[tuple[str, t
             raise _mismatch(label, nested, f"a dict with the keys {keys}")
         for key, item in content:
             yield from take_apart(item, nested[key], f"{label}[{key!r}]")
+    elif kind == "keyed":
+        keys, is_weighted = content
+        if (
+            not is_keyed(nested)
+            or sorted(nested.keys()) != sorted(keys)
+            or (nested.weights_or_none() is not None) != is_weighted
+        ):
+            raise _mismatch(label, nested, _keyed_in_words(keys, is_weighted))
+        yield from keyed_tensors(nested, keys, label).items()
     elif repr(nested) != (wanted := repr(assemble(layout, iter(())))):
         raise _mismatch(label, nested, f"{wanted}, as when it was exported")
 
 
-def _mismatch(label: str, nested: object, wanted: str) -> InvalidArgumentError:
+def _keyed_in_words(keys: list[str], is_weighted: bool) -> str:
+    return f"a KeyedJaggedTensor with the keys {keys} and {'' if is_weighted else 'no '}weights"
+
+
+def _mismatch(label: str, nested: Any, wanted: str) -> InvalidArgumentError:
     found = f"{nested!r:.100}"
-    if isinstance(nested, (tuple, list)):
+    if is_keyed(nested):
+        found = _keyed_in_words(*layout_of(nested, label)["keyed"])
+    elif isinstance(nested, (tuple, list)):
         found = f"a {type(nested).__name__} of {len(nested)}"
     elif isinstance(nested, Mapping):
         found = f"a dict with the keys {list(nested)!r:.300}"

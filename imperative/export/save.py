@@ -10,17 +10,21 @@ from typing import Any
 import torch
 
 from ...core.checks import check_choice
-from ...core.errors import InvalidArgumentError, TraceError
+from ...core.errors import GraphFileError, InvalidArgumentError, TraceError
 from ...core.torch_private import pytree
+from ...graph.file.allowed import check_allowed
 from ...graph.graph import Graph
 from ...graph.ir import Program
+from ...ops.aten.op import Aten
 from ...ops.support.effects import ANY_COMMIT, RANKS
+from ..nn.inputs import is_keyed
 from ..nn.table_module import tables_in
 from ..table import Table, table_for
 from ..tracing.arguments import Call
 from ..tracing.context import refuse_in_trace
 from ..tracing.trace import load_capture
-from .batch_sizes import check_tiny_batches, for_any_batch, isolated
+from .batch_sizes import check_tiny_sizes, for_any_batch, isolated
+from .example import ExampleCall
 from .folder import (
     GRAPH_FILE,
     Manifest,
@@ -108,24 +112,46 @@ def _capture_forward(
     capture = load_capture()
     found = dict(take_apart(layout, arguments, "arguments"))
     tensors = [tensor.detach() for tensor in found.values()]
-    leaves, nesting = pytree.tree_flatten((arguments, {}))
-    if sum(isinstance(leaf, torch.Tensor) for leaf in leaves) != len(tensors):
+    call = ExampleCall(model, arguments)
+    if not all(map(_is_whole, call.leaves)):
         raise InvalidArgumentError(
             "the example holds a container of a class of its own; use tuples, lists and dicts"
         )
-    call = Call(model, leaves, nesting)
     captured = capture(call, tensors, [model], force=True, for_export=True)
     _refuse_outside_effects(captured.program)
-    program = _without_folders(for_any_batch(captured.program, list(found)))
+    result_layout = _layout_of_result(captured.result, captured.result_layout)
+    program = for_any_batch(captured.program, list(found), captured.condition_places)
+    program = _without_folders(program)
     graph = Graph._from_program(program).optimized()
     try:
         if captured.fallback is not None:
             _check_stateless(graph, call, tensors, captured.fallback.reason)
-        check_tiny_batches(graph, call, tensors)
+        graph = check_tiny_sizes(graph, call, dict(zip(found, tensors, strict=True)))
     finally:
         captured.undo()  # what those calls of the model have changed
-    result = pytree.tree_unflatten(captured.result, captured.result_layout)
-    return graph, layout_of(result, "the model's result")
+    return graph, result_layout
+
+
+def _is_whole(leaf: object) -> bool:
+    """False for a container that torch does not take apart, if tensors are hidden in it."""
+    is_container = isinstance(leaf, (tuple, list, dict))
+    return not is_container or not any(take_apart(layout_of(leaf, ""), leaf, ""))
+
+
+def _layout_of_result(leaves: list[Any], nesting: pytree.TreeSpec) -> Layout:
+    filled = [torch.empty(0, dtype=torch.int64) if e is torch.Tensor else e for e in leaves]
+    result = pytree.tree_unflatten(filled, nesting)
+    for leaf in pytree.tree_leaves(result, is_leaf=_is_torchrecs):
+        if _is_torchrecs(leaf):
+            raise InvalidArgumentError(
+                f"the model's result holds a {type(leaf).__name__}, which an export cannot give; "
+                "return its tensors, alone or in tuples, lists and dicts"
+            )
+    return layout_of(result, "the model's result")
+
+
+def _is_torchrecs(value: object) -> bool:
+    return is_keyed(value) or type(value).__module__.startswith("torchrec.")
 
 
 def _check_stateless(graph: Graph, call: Call, tensors: list[torch.Tensor], reason: str) -> None:
@@ -147,6 +173,11 @@ def _check_stateless(graph: Graph, call: Call, tensors: list[torch.Tensor], reas
 
 def _refuse_outside_effects(program: Program) -> None:
     for node in program.nodes:
+        if isinstance(node.op, Aten):
+            try:
+                check_allowed(node.op)
+            except GraphFileError as error:
+                raise GraphFileError(f"at {node.source}: {error}") from error
         written = {resource.partition(":")[0] for resource in node.effects.writes}
         for resource, action in _REFUSED_WRITES.items():
             if resource in written:

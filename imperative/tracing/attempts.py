@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from ...core.errors import SparseloomError, TraceError
-from ...graph.user_code import is_users
+from ...graph.user_code import blame
 from .arguments import Call
 from .capture import Capture
 from .captured import Captured
@@ -89,11 +89,14 @@ def _attempt(
 
 
 def _pointing_at_user(error: Exception) -> TraceError:
-    frames = [pair for pair in traceback.walk_tb(error.__traceback__) if is_users(pair[0])]
+    step, layer = blame(reversed(list(traceback.walk_tb(error.__traceback__))))
     cause = str(error).strip().split("\n")[0]
     if not isinstance(error, TraceError):
         cause = f"{type(error).__name__}: {cause}"
-    if not frames:
-        return TraceError(f"cannot trace: {cause}")
-    (frame,) = traceback.StackSummary.extract(frames[-1:])
-    return TraceError(f"cannot trace {frame.filename}:{frame.lineno}: {cause}\n    {frame.line}")
+    if step is None:
+        return TraceError(f"cannot trace {layer}".rstrip() + f": {cause}")
+    (frame,) = traceback.StackSummary.extract([step])
+    inside = f" (in {layer})" if layer else ""
+    return TraceError(
+        f"cannot trace {frame.filename}:{frame.lineno}: {cause}{inside}\n    {frame.line}"
+    )

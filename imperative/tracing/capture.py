@@ -178,6 +178,7 @@ class Capture(CaptureSession):
             )
         return Captured(
             program=dataclasses.replace(program, uses_rank=self.uses_rank),
+            condition_places=recorder.condition_places,
             result=[torch.Tensor if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves],
             result_layout=layout,
             is_differentiable=is_differentiable,

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from ...core.torch_private import pytree
 from ...graph.ir import Program
+from ...ops.aten.arguments import Template
 from .python_state.fallback import EagerFallback
 from .python_state.places import Contents, Place, Watched
 
@@ -34,6 +35,7 @@ class Captured:
     the result's tensors, then the new gradients of parameters, then those of the arguments."""
 
     program: Program
+    condition_places: dict[Template, str]  # the code that led to each condition of the size check
     result: list[Any]  # the leaves, with a tensor's place marked by `torch.Tensor`
     result_layout: pytree.TreeSpec
     is_differentiable: bool

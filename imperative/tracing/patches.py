@@ -17,7 +17,6 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ...core.dispatch import is_recording
 from ...core.errors import TraceError
-from ...core.torch_private.tracer import rnn_functions
 from ..optim.base import JoinableOptimizer, SparseOptimizer
 from ..store import Store
 from .context import current_capture
@@ -26,12 +25,18 @@ from .param_groups import WatchedGroups, parameters_of
 from .python_state.kinds import mark_as_patch
 from .recorder import READS_A_VALUE, keeping_sizes_open
 from .session import Behavior, CaptureSession
+from .substitutes import substitutes_for_export
 
 _MISSING = object()
+_NESTS = (
+    "the function makes a jagged nested tensor, as a lookup of ragged ids without pooling does, "
+    "which a graph cannot hold; pad the ids to [batch, length]"
+)
 
 # Calls that a graph cannot repeat: their owner, their names and the error.
 _REFUSED: list[tuple[Any, Sequence[str], str]] = [
     (torch.Tensor, ("tolist", "numpy"), READS_A_VALUE),
+    (torch.nested, ("nested_tensor_from_jagged",), _NESTS),
     (Store, ("create_table", "drop_table"), "the function makes or drops a table; do that outside"),
     *(
         (owner, ("manual_seed", "seed"), "the function seeds torch's generator; do that outside")
@@ -158,9 +163,9 @@ def intercepting(capture: CaptureSession, optimizers: list[Optimizer]) -> Iterat
         if torch.__version__ < "2.13":
             for holder, name in _PRODUCTS:
                 patch(holder, name, instead(keeping_sizes_open))
-        # torch's C++ ties these to one batch size. Its Python versions round differently.
-        for name in ("lstm", "gru") if capture.for_export else ():
-            patch(rnn_functions, name, instead(keeping_sizes_open))
+        if capture.for_export:
+            for holder, name, substitute in substitutes_for_export(capture.recorder):
+                patch(holder, name, instead(substitute))
         patch(torch.Tensor, "grad", watched_grad)
         patch(torch.Tensor, "data", guarded_data)
         patch(builtins, "print", instead(capture.defer_print))

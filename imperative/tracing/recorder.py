@@ -23,7 +23,7 @@ from ...core.torch_private.operators import schema_of
 from ...core.torch_private.pytree import tree_map_only
 from ...core.trait import trait_of
 from ...graph.ir import Node, Program, Value, effects_of
-from ...graph.user_code import users_line
+from ...graph.user_code import current_place, users_line
 from ...ops.aten.arguments import Source, Template, literal
 from ...ops.aten.guards import RequireSizes
 from ...ops.aten.op import LSTM_LAYER, Aten, call_operator, tensors_in
@@ -54,6 +54,17 @@ def keeping_sizes_open(function: Any, *arguments: Any, **options: Any) -> Any:
         return function(*arguments, **options)
 
 
+class _PlacedGuards(list[Any]):
+    """torch's list of what it has assumed about sizes, which also notes the code that asked."""
+
+    def __init__(self) -> None:
+        self.places: dict[Any, str] = {}
+
+    def append(self, guard: Any) -> None:
+        self.places.setdefault(guard.expr, current_place())
+        super().append(guard)
+
+
 class Recorder(tracer.TorchDispatchMode):  # type: ignore[misc]
     """Sees torch's operators as a dispatch mode, and ours as the current interpreter."""
 
@@ -69,6 +80,8 @@ class Recorder(tracer.TorchDispatchMode):  # type: ignore[misc]
         self.lifted: dict[int, tuple[torch.Tensor, Any]] = {}
         self.on_lift: Any = lambda tensor: None
         self._sizes = new_shape_env(duck_shape=False)
+        self._guards = self._sizes.guards = _PlacedGuards()
+        self.condition_places: dict[Template, str] = {}  # for the conditions of the size check
         self._fake_mode = FakeTensorMode(shape_env=self._sizes, allow_fallback_kernels=False)
         self._nodes: list[Node] = []
         self._constants: dict[Value, torch.Tensor] = {}
@@ -191,6 +204,16 @@ class Recorder(tracer.TorchDispatchMode):  # type: ignore[misc]
         if tensors_in(result) or not schema_of(func).returns:
             self._add(Aten(str(func), arguments, keywords), inputs, tensors_in(result))
         return result
+
+    def add_whole(
+        self, operator: Any, arguments: Sequence[Any], likes: Sequence[tuple[Any, torch.Tensor]]
+    ) -> list[Any]:
+        """Record a composite operator as one node. Each result has a shape, and a tensor's type."""
+        inputs: list[Value] = []
+        templates = tuple(self._template(each, inputs) for each in arguments)
+        results = [self._new_fake(shape, like.dtype, like.device) for shape, like in likes]
+        self._add(Aten(str(operator), templates), inputs, results)
+        return results
 
     def apply(self, op: OpDef, inputs: Tensors) -> Tensors:
         trait = trait_of(op)
@@ -341,7 +364,9 @@ class Recorder(tracer.TorchDispatchMode):  # type: ignore[misc]
             ]
             words.append(f"[{', '.join(map(str, sizes))}]")
         guards = list(dict.fromkeys(guard.expr for guard in self._sizes.guards))
-        conditions += [self._size_template(guard, inputs) for guard in guards]
+        for guard in guards:
+            conditions.append(self._size_template(guard, inputs))
+            self.condition_places[conditions[-1]] = self._guards.places.get(guard, "")
         unproven = [f", {each}" for each in map(self._sizes.replace, guards) if not is_true(each)]
         op = RequireSizes(("all", *conditions), f"the shapes {', '.join(words)}{''.join(unproven)}")
         return Node(op, tuple(inputs), (), trait_of(op).effects(op), users_line())

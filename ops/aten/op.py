@@ -24,6 +24,7 @@ LSTM_LAYER = "aten.mkldnn_rnn_layer.default"
 _MASKED = {"aten.native_batch_norm_backward.default", "aten.convolution_backward.default"}
 _ATTENTION = "aten._scaled_dot_product_flash_attention_for_cpu.default"
 _ATTENTION_BACKWARD = "aten._scaled_dot_product_flash_attention_for_cpu_backward.default"
+_MULTI_HEAD = "aten._native_multi_head_attention.default"
 # The two values tried for every symbolic size. They have many divisors, for views and splits.
 _PROBE_SIZES = (720, 5040)
 
@@ -77,6 +78,8 @@ def tensors_in(result: Any) -> tuple[torch.Tensor, ...]:
 def call_operator(operator: Any, *arguments: Any, **keywords: Any) -> Any:
     """Call an operator so that it gives the same outputs for fake tensors as for real ones."""
     result = operator(*arguments, **keywords)
+    if str(operator) == _MULTI_HEAD and not _weights_options(arguments)[0]:
+        return result[0], None
     if str(operator) not in _MASKED:
         return result
     return tuple(
@@ -115,7 +118,24 @@ def _attention_backward(*arguments: Any, **options: Any) -> Any:
     return [torch.zeros_like(each) for each in (query, key, value)]
 
 
+def _weights_options(arguments: tuple[Any, ...]) -> tuple[bool, ...]:
+    """Whether multi-head attention gives its weights, and whether as the mean over the heads."""
+    return (*arguments[10:12], True, True)[:2]
+
+
+def _multi_head(*arguments: Any) -> Any:
+    """This kernel leaves out the weights of an empty batch, and a node always gives them."""
+    output, weights = _operator(_MULTI_HEAD)(*arguments)
+    is_wanted, is_averaged = _weights_options(arguments)
+    if is_wanted and weights is None:
+        query, key, _, _, heads = arguments[:5]
+        per_head = [] if is_averaged else [heads]
+        weights = query.new_empty(len(query), *per_head, query.shape[1], key.shape[1])
+    return output, weights
+
+
 _WRAPPED_KERNELS: dict[str, Callable[..., Any]] = {
+    _MULTI_HEAD: _multi_head,
     LSTM_LAYER: _lstm_layer,
     _ATTENTION: _attention,
     _ATTENTION_BACKWARD: _attention_backward,

@@ -330,11 +330,11 @@ def test_a_failed_write_keeps_the_earlier_export(model, kept, monkeypatch):
 def test_a_load_that_overlaps_a_new_export_gives_the_new_one(model, folder, monkeypatch):
     def read_then_replace(*given):
         monkeypatch.undo()
-        table = export_tables.read_table(*given)
+        table = export_tables.read_table_file(*given)
         sl.export(train(model), batch(3), folder)
         return table
 
-    monkeypatch.setattr(export_loading, "read_table", read_then_replace)
+    monkeypatch.setattr(export_loading, "read_table_file", read_then_replace)
     arguments = batch(20)
     torch.testing.assert_close(sl.load_model(folder)(*arguments), model.eval()(*arguments))
 
