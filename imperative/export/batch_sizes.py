@@ -21,6 +21,7 @@ from ...ops.aten.guards import RequireSizes
 from .example import first_rows
 
 _MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
+_SIGNS = {"ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 # "This size is not 0 or 1". torch asks that of derived sizes, only to work out strides.
 _NOT_TINY = {("ne", 0), ("ne", 1), ("gt", 0), ("gt", 1), ("ge", 0), ("ge", 1), ("ge", 2)}
 # An open-ended slice compares sizes with the largest integer.
@@ -49,6 +50,9 @@ def for_any_batch(
             "x.shape[0] in place of len(x) or int(...), do not branch on it, keep inputs of a "
             "fixed size as buffers, and give an example of two rows or more"
         )
+    for relation, size, number in filter(None, map(_as_bound, kept)):
+        if relation != "eq" and size[0] == "size" and size[1] < len(labels):
+            shapes += f", axis {size[2]} of {labels[size[1]]} {_SIGNS[relation]} {number}"
     relaxed = dataclasses.replace(check, op=RequireSizes(("all", *kept), shapes))
     return dataclasses.replace(program, nodes=(relaxed, *nodes))
 

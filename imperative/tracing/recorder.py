@@ -70,8 +70,9 @@ class Recorder(tracer.TorchDispatchMode):  # type: ignore[misc]
 
     is_recording = True
 
-    def __init__(self, before_each_op: Callable[[], None]) -> None:
+    def __init__(self, before_each_op: Callable[[], None], for_export: bool) -> None:
         super().__init__()
+        self._for_export = for_export
         self._before_each_op = before_each_op
         self.inputs: list[Value] = []
         self.ran_backward = False
@@ -90,6 +91,7 @@ class Recorder(tracer.TorchDispatchMode):  # type: ignore[misc]
         self._symbols: dict[Any, tuple[Value, int]] = {}
         self._lowering: list[OpDef] = []
         self._array_copies: list[torch.Tensor] = []
+        self._corners: list[tuple[torch.Tensor, int]] = []  # each one's source and its version
         self._refusal: TraceError | None = None
         self._catalog = current_catalog()
         self._count = 0
@@ -104,6 +106,11 @@ class Recorder(tracer.TorchDispatchMode):  # type: ignore[misc]
         if any(version_of(each) for each in self._array_copies):
             raise TraceError(
                 "the function changes a numpy array through a tensor; clone() it first"
+            )
+        if any(version_of(source) != version for source, version in self._corners):
+            raise TraceError(
+                "the function changes a buffer that it has sliced on two axes by its inputs' "
+                "sizes, which an export cannot follow; clone() the buffer first"
             )
 
     def refuse(self, message: str) -> NoReturn:
@@ -201,9 +208,21 @@ class Recorder(tracer.TorchDispatchMode):  # type: ignore[misc]
         keywords = tuple((key, self._template(each, inputs)) for key, each in kwargs.items())
         with self._fake_mode, tracer.enable_python_dispatcher():
             result = call_operator(func, *fakes, **fake_keywords)
+        if self._for_export and func is aten.slice.Tensor and self._is_corner(result, *args[1:2]):
+            # As a view, `mask[:n, :n]` is contiguous for just one n, and torch would tie the graph
+            # to whether the example has that one. A copy is contiguous for all.
+            self._corners.append((args[0], version_of(args[0])))
+            return self.add_whole(aten.slice_copy.Tensor, args, [(result.shape, result)])[0]
         if tensors_in(result) or not schema_of(func).returns:
             self._add(Aten(str(func), arguments, keywords), inputs, tensors_in(result))
         return result
+
+    def _is_corner(self, part: torch.Tensor, axis: int = 0) -> bool:
+        """Whether it is a constant, cut to symbolic sizes on this axis and the one before."""
+        sizes = part.shape[axis - 1 : axis + 1] if axis > 0 else ()
+        return sum(isinstance(size, torch.SymInt) for size in sizes) == 2 and any(
+            fake.untyped_storage() is part.untyped_storage() for _, fake in self.lifted.values()
+        )
 
     def add_whole(
         self, operator: Any, arguments: Sequence[Any], likes: Sequence[tuple[Any, torch.Tensor]]

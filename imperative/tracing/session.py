@@ -30,7 +30,7 @@ class CaptureSession:
     def __init__(self, call: Call, force: bool, for_export: bool) -> None:
         self._call, self._force, self.for_export = call, force, for_export
         self.observer = Observer(call.function, force)
-        self.recorder, self.watch = Recorder(self._before_each_op), self.observer.watch
+        self.recorder, self.watch = Recorder(self._before_each_op, for_export), self.observer.watch
         self.gradients = Gradients(self.recorder)
         self.recorder.on_lift = lambda tensor: self.gradients.track([tensor])
         self.optimizer_states: dict[tuple[int, int], OptimizerState] = {}

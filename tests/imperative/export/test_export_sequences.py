@@ -98,6 +98,32 @@ def test_an_encoder_gives_torchs_values_at_padded_places(options, tmp_path):
         assert_same(loaded, model, torch.tensor(ids))
 
 
+@pytest.mark.parametrize("limit", [5, 8])
+def test_a_mask_cut_from_a_buffer_takes_every_length_up_to_its_own(limit, tmp_path):
+    model = Reading(
+        encoder(), lambda f, x, padding: f(x, f.mask[: x.shape[1], : x.shape[1]], padding)
+    )
+    model.layer.register_buffer("mask", causal(torch.empty(1, limit)))
+    loaded = exported(model, tmp_path)
+    for length in range(1, limit + 1):
+        assert_same(loaded, model, histories(2, length))
+    with pytest.raises(sl.SparseloomError, match=f"axis 1 of .* <= {limit}"):
+        loaded(histories(2, limit + 1))
+
+
+@pytest.mark.parametrize("through_the_cut", [False, True])
+def test_writing_to_a_buffer_that_was_cut_is_refused(through_the_cut, tmp_path):
+    def run(layer, x, padding):
+        corner = layer.seen[: x.shape[1], : x.shape[1]]
+        (corner if through_the_cut else layer.seen).add_(1)
+        return corner @ x
+
+    model = Reading(nn.Module(), run)
+    model.layer.register_buffer("seen", torch.zeros(8, 8))
+    with pytest.raises(sl.TraceError, match="changes a buffer"):
+        exported(model, tmp_path)
+
+
 def test_a_recurrent_layer_under_autocast_keeps_its_dtype(tmp_path):
     def run(layer, x, padding):
         with torch.autocast("cpu", torch.bfloat16):
