@@ -23,7 +23,7 @@ from ...core.torch_private.operators import schema_of
 from ...core.torch_private.pytree import tree_map_only
 from ...core.trait import trait_of
 from ...graph.ir import Node, Program, Value, effects_of
-from ...graph.user_code import users_line
+from ...graph.user_code import current_place, users_line
 from ...ops.aten.arguments import Source, Template, literal
 from ...ops.aten.guards import RequireSizes
 from ...ops.aten.op import LSTM_LAYER, Aten, call_operator, tensors_in
@@ -54,13 +54,25 @@ def keeping_sizes_open(function: Any, *arguments: Any, **options: Any) -> Any:
         return function(*arguments, **options)
 
 
+class _PlacedGuards(list[Any]):
+    """torch's list of what it has assumed about sizes, which also notes the code that asked."""
+
+    def __init__(self) -> None:
+        self.places: dict[Any, str] = {}
+
+    def append(self, guard: Any) -> None:
+        self.places.setdefault(guard.expr, current_place())
+        super().append(guard)
+
+
 class Recorder(tracer.TorchDispatchMode):  # type: ignore[misc]
     """Sees torch's operators as a dispatch mode, and ours as the current interpreter."""
 
     is_recording = True
 
-    def __init__(self, before_each_op: Callable[[], None]) -> None:
+    def __init__(self, before_each_op: Callable[[], None], for_export: bool) -> None:
         super().__init__()
+        self._for_export = for_export
         self._before_each_op = before_each_op
         self.inputs: list[Value] = []
         self.ran_backward = False
@@ -69,6 +81,8 @@ class Recorder(tracer.TorchDispatchMode):  # type: ignore[misc]
         self.lifted: dict[int, tuple[torch.Tensor, Any]] = {}
         self.on_lift: Any = lambda tensor: None
         self._sizes = new_shape_env(duck_shape=False)
+        self._guards = self._sizes.guards = _PlacedGuards()
+        self.condition_places: dict[Template, str] = {}  # for the conditions of the size check
         self._fake_mode = FakeTensorMode(shape_env=self._sizes, allow_fallback_kernels=False)
         self._nodes: list[Node] = []
         self._constants: dict[Value, torch.Tensor] = {}
@@ -77,6 +91,7 @@ class Recorder(tracer.TorchDispatchMode):  # type: ignore[misc]
         self._symbols: dict[Any, tuple[Value, int]] = {}
         self._lowering: list[OpDef] = []
         self._array_copies: list[torch.Tensor] = []
+        self._corners: list[tuple[torch.Tensor, int]] = []  # each one's source and its version
         self._refusal: TraceError | None = None
         self._catalog = current_catalog()
         self._count = 0
@@ -91,6 +106,11 @@ class Recorder(tracer.TorchDispatchMode):  # type: ignore[misc]
         if any(version_of(each) for each in self._array_copies):
             raise TraceError(
                 "the function changes a numpy array through a tensor; clone() it first"
+            )
+        if any(version_of(source) != version for source, version in self._corners):
+            raise TraceError(
+                "the function changes a buffer that it has sliced on two axes by its inputs' "
+                "sizes, which an export cannot follow; clone() the buffer first"
             )
 
     def refuse(self, message: str) -> NoReturn:
@@ -188,9 +208,31 @@ class Recorder(tracer.TorchDispatchMode):  # type: ignore[misc]
         keywords = tuple((key, self._template(each, inputs)) for key, each in kwargs.items())
         with self._fake_mode, tracer.enable_python_dispatcher():
             result = call_operator(func, *fakes, **fake_keywords)
+        if self._for_export and func is aten.slice.Tensor and self._is_corner(result, *args[1:2]):
+            # As a view, `mask[:n, :n]` is contiguous for just one n, and torch would tie the graph
+            # to whether the example has that one. A copy is contiguous for all.
+            self._corners.append((args[0], version_of(args[0])))
+            return self.add_whole(aten.slice_copy.Tensor, args, [(result.shape, result)])[0]
         if tensors_in(result) or not schema_of(func).returns:
             self._add(Aten(str(func), arguments, keywords), inputs, tensors_in(result))
         return result
+
+    def _is_corner(self, part: torch.Tensor, axis: int = 0) -> bool:
+        """Whether it is a constant, cut to symbolic sizes on this axis and the one before."""
+        sizes = part.shape[axis - 1 : axis + 1] if axis > 0 else ()
+        return sum(isinstance(size, torch.SymInt) for size in sizes) == 2 and any(
+            fake.untyped_storage() is part.untyped_storage() for _, fake in self.lifted.values()
+        )
+
+    def add_whole(
+        self, operator: Any, arguments: Sequence[Any], likes: Sequence[tuple[Any, torch.Tensor]]
+    ) -> list[Any]:
+        """Record a composite operator as one node. Each result has a shape, and a tensor's type."""
+        inputs: list[Value] = []
+        templates = tuple(self._template(each, inputs) for each in arguments)
+        results = [self._new_fake(shape, like.dtype, like.device) for shape, like in likes]
+        self._add(Aten(str(operator), templates), inputs, results)
+        return results
 
     def apply(self, op: OpDef, inputs: Tensors) -> Tensors:
         trait = trait_of(op)
@@ -341,7 +383,9 @@ class Recorder(tracer.TorchDispatchMode):  # type: ignore[misc]
             ]
             words.append(f"[{', '.join(map(str, sizes))}]")
         guards = list(dict.fromkeys(guard.expr for guard in self._sizes.guards))
-        conditions += [self._size_template(guard, inputs) for guard in guards]
+        for guard in guards:
+            conditions.append(self._size_template(guard, inputs))
+            self.condition_places[conditions[-1]] = self._guards.places.get(guard, "")
         unproven = [f", {each}" for each in map(self._sizes.replace, guards) if not is_true(each)]
         op = RequireSizes(("all", *conditions), f"the shapes {', '.join(words)}{''.join(unproven)}")
         return Node(op, tuple(inputs), (), trait_of(op).effects(op), users_line())
