@@ -48,7 +48,9 @@ def sample(rows: int = 10_000_000) -> None:
     batches = ids[generator.choice(rows, (STEPS, 4096), p=popularity / popularity.sum())]
     shape, grads = Shape(64), torch.zeros(4096 + DRAWS, 4)
     step = sparseloom_step(shape, *batches_and_gradient(shape, 20))
-    sl.Embedding(1, count=True).table.log_probabilities([0])  # compiles, outside the timing
+    warm = sl.Embedding(4, count=True).table  # compiles the kernels, outside the timing
+    warm.update(ids[:4096], grads[:4096])
+    warm.sample(1)
     draws, steps = [], []
     for number, batch in enumerate(batches):
         started = time.perf_counter()

@@ -143,7 +143,7 @@ def unnested(nested: Any) -> tuple[torch.Tensor, torch.Tensor]:
     run_eagerly("takes a nested tensor; to trace it, pass (values, offsets)")
     if nested.layout != torch.jagged:
         nested = torch.nested.as_nested_tensor(list(nested.unbind()), layout=torch.jagged)
-    if not isinstance(nested.shape[1], torch.SymInt):
+    if not torch.compiler.is_compiling() and not isinstance(nested.shape[1], torch.SymInt):
         raise InvalidArgumentError(
             f"a nested tensor must be ragged in its second axis, got the shape {nested.shape}"
         )
@@ -157,16 +157,36 @@ def even_offsets(ids: torch.Tensor) -> torch.Tensor:
     return torch.arange(ids.shape[0] + 1, device=ids.device) * ids.shape[1]
 
 
-def as_lists(data: Data, name: str) -> tuple[torch.Tensor, torch.Tensor]:
-    """Lists of ids, even or ragged, as their values and one more offset than there are lists."""
+def _is_pair_for(data: Data, name: str, count: int) -> bool:
+    """Two lists of ids can look like values and offsets, which a DataLoader puts into a list."""
+    if not is_jagged_pair(data) or len(data) != 2 or np.shape(data[1]) != (count + 1,):
+        return False
+    if isinstance(data, tuple) or count != 2:
+        return True
+    if data[1][0] == 0 and 0 <= data[1][1] <= data[1][2] == len(data[0]):
+        raise InvalidArgumentError(
+            f"{name} may be two lists of ids, or values and offsets; pass a list of plain lists, "
+            "or the tuple (values, offsets)"
+        )
+    return False
+
+
+def as_lists(data: Data, name: str, count: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """`count` lists of ids, even or ragged, as their values and `count + 1` offsets."""
     if is_nested(data):
-        data = unnested(data)
-    elif isinstance(data, list) and all(isinstance(e, (list, set, torch.Tensor)) for e in data):
+        values, offsets = unnested(data)
+        return as_ids(values, name), offsets
+    if _is_pair_for(data, name, count):
+        return as_ids(data[0], name), as_ids(data[1], f"the offsets of {name}")
+    kinds = list, tuple, set, torch.Tensor, np.ndarray
+    if isinstance(data, (list, tuple)) and all(isinstance(each, kinds) for each in data):
+        if len(data) != count:
+            raise InvalidArgumentError(
+                f"{name} must be {count} lists of ids, or values and {count + 1} offsets"
+            )
         parts = [as_ids(list(e) if isinstance(e, set) else e, name).flatten() for e in data]
         offsets = torch.tensor([0, *map(len, parts)], device="cpu").cumsum(0)
         return torch.cat(parts) if parts else offsets[:0], offsets
-    if is_jagged_pair(data):
-        return as_ids(data[0], name), as_ids(data[1], f"the offsets of {name}")
     ids = as_ids(data, name)
     expect(name, ids, torch.int64, ("lists", "length"))
     return ids.flatten(), even_offsets(ids)

@@ -278,7 +278,7 @@ class Table:
         expect("queries", queries, torch.float32, ("queries", self.dim))
         if exclude is None:
             exclude = torch.empty(queries.shape[0], 0, dtype=torch.int64, device="cpu")
-        scores, ids = apply(op, queries.detach(), *as_lists(exclude, "exclude"))
+        scores, ids = apply(op, queries.detach(), *as_lists(exclude, "exclude", queries.shape[0]))
         return scores, ids
 
     def items(self) -> tuple[torch.Tensor, torch.Tensor]:

@@ -172,3 +172,8 @@ def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         return tensor._indices(), tensor._values()
     tensor = tensor.coalesce()
     return tensor.indices(), tensor.values()
+
+
+def has_call_hooks(module: torch.nn.Module) -> bool:
+    kinds = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+    return any(getattr(module, kind) for kind in kinds)

@@ -51,6 +51,8 @@ class Match:
         self.renaming = Renaming(rename, [*saved["model"], *owners], dict.fromkeys(own_paths))
         if strict and not rename:
             self.sources = {key: key for key in tables}
+            for key in filter(saved_tables.__contains__, tables):
+                self._match_counts(key, tables[key], saved_tables[key])
         else:
             self.sources = self._match_tables(tables, paths, saved_tables, owners)
         self._match_weights(state.model, saved["model"])
@@ -86,13 +88,22 @@ class Match:
             if (dim := saved[source]["dim"]) != table.dim:
                 self.differences[OTHER_SHAPE].append(f"{key} (dim {dim}, now {table.dim})")
                 continue
-            sources[key], counts = source, table._handle.gradient.is_counted
-            if counts != saved[source]["count"] and not self.is_strict:
-                self.differences[MISSING if counts else LEFT_OVER].append(f"the counts of {key}")
+            own = [path for path in saved[source]["paths"] if path in paths[key]]
+            if dropped := [path for path in own if self.renaming(path) is None]:
+                raise ValueError(
+                    f"rename leaves out {dropped}, but its table is also {found[source]!r}; rename "
+                    f"all of {own} to None, or none of them"
+                )
+            sources[key] = source
+            self._match_counts(key, table, saved[source])
         for source in dict.fromkeys(owners.values()):
             if source not in met and not source.startswith(OUTSIDE):
                 self.differences[LEFT_OVER].append(source)
         return sources
+
+    def _match_counts(self, key: str, table: Table, saved: TableOutline) -> None:
+        if (counts := table._handle.gradient.is_counted) != saved["count"]:
+            self.differences[MISSING if counts else LEFT_OVER].append(f"the counts of {key}")
 
     def _match_weights(self, model: torch.nn.Module, saved: State) -> None:
         own, is_lazy = self.own["model"], torch.nn.parameter.is_lazy

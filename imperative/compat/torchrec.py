@@ -4,18 +4,20 @@ TorchRec itself is imported only by the calls here.
 """
 
 import itertools
+import warnings
 from collections import Counter
 from typing import Any
 
 import torch
 
 from ...core.errors import InvalidArgumentError
+from ...core.torch_private.training import has_call_hooks
 from ..nn.embedding_dict import EmbeddingDict, Feature
-from ..nn.inputs import BagTensors, bags_by_feature
+from ..nn.inputs import BagTensors, bags_by_feature, is_keyed
 from ..table import Table, private_table
 
 _ROWS_AT_ONCE = 1 << 16
-_HALVES = {"FP16": "float16", "BF16": "bfloat16"}
+_HALVES = {torch.float16: "float16", torch.bfloat16: "bfloat16"}
 
 
 class _Converted(EmbeddingDict):
@@ -32,9 +34,18 @@ class _Converted(EmbeddingDict):
             if weight not in memo:
                 memo[weight] = _table_of(config, weight)
             mode = None if weighted is None else config.pooling.name.lower()
+            padding_id = weights[config.name].padding_idx
+            if (
+                mode is None
+                and padding_id is not None
+                and not weight.is_meta
+                and weight[padding_id].any()
+            ):
+                raise InvalidArgumentError(f"the padding row of {config.name!r} must be zeros")
             for source in config.feature_names:
                 name = source if uses[source] == 1 else f"{source}@{config.name}"
                 options: dict[str, Any] = {"mode": mode, "weighted": bool(weighted)}
+                options["padding_id"] = padding_id
                 features[name] = Feature(config.embedding_dim, table=memo[weight], **options)
                 sources[name], firsts[config.name] = source, name
         if len({each.requires_grad for each in parameters}) > 1:
@@ -81,7 +92,7 @@ class ConvertedBagCollection(_Converted):
 
         pooled = self._look_up(self._inputs(features))
         dims = [table.dim for table in self._tables.values()]
-        return KeyedTensor(list(pooled), dims, torch.cat(list(pooled.values()), 1))
+        return KeyedTensor(list(pooled), dims, torch.cat(list(pooled.values()), 1).float())
 
 
 class ConvertedCollection(_Converted):
@@ -105,7 +116,12 @@ class ConvertedCollection(_Converted):
     def forward(self, features: Any) -> dict[str, Any]:
         from torchrec import JaggedTensor
 
-        if features.inverse_indices_or_none() is not None:  # which TorchRec's ignores here
+        if not is_keyed(features):
+            raise InvalidArgumentError(
+                f"expected a KeyedJaggedTensor, got {type(features).__name__}"
+            )
+        # TorchRec's gives each feature's own bags here, and ignores `inverse_indices`.
+        if features.variable_stride_per_key() or features.inverse_indices_or_none() is not None:
             parts = features.to_dict()
             inputs = {n: bags_by_feature(parts, [each])[each] for n, each in self._sources.items()}
         else:
@@ -123,8 +139,17 @@ class ConvertedCollection(_Converted):
 
 
 def _table_of(config: Any, weight: torch.Tensor) -> Table:
-    bound = max(abs(config.get_weight_init_min()), abs(config.get_weight_init_max()))
-    dtype = _HALVES.get(config.data_type.name, "float32")
+    low, high = config.get_weight_init_min(), config.get_weight_init_max()
+    bound, init = max(abs(low), abs(high)), config.init_fn
+    is_uniform = init is None or getattr(init, "func", None) is torch.nn.init.uniform_
+    if weight.is_meta and not (is_uniform and low == -high):
+        warnings.warn(
+            f"the rows of {config.name!r} start uniform within ±{bound:g}, and not as its config "
+            "says; to keep that, make the collection on the CPU",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+    dtype = _HALVES.get(weight.dtype, "float32")
     options = {"init": "uniform", "init_scale": bound, "dtype": dtype}
     table = private_table(config.name, config.embedding_dim, **options)
     for start in range(0, 0 if weight.is_meta else len(weight), _ROWS_AT_ONCE):
@@ -151,7 +176,25 @@ def _replacement(module: torch.nn.Module, memo: dict[Any, Any]) -> torch.nn.Modu
         converted._need_indices = module.need_indices()
     else:
         return None
+    holder = module.embeddings if isinstance(module, EmbeddingCollection) else module.embedding_bags
+    if len(module.state_dict()) > len(holder) or any(map(has_call_hooks, module.modules())):
+        raise InvalidArgumentError(
+            f"this {type(module).__name__} has hooks, or weights beside its tables, which would be "
+            "lost; move them to a module around it, or register the hooks afterwards"
+        )
     return converted.train(module.training)
+
+
+def _refuse_ties(model: torch.nn.Module, replaced: list[Any], tables: dict[Any, Any]) -> None:
+    inside = tuple(
+        f"{p}." * bool(p) for p, e in model.named_modules(remove_duplicate=False) if e in replaced
+    )
+    for path, weight in model.named_parameters(remove_duplicate=False):
+        if weight in tables and not path.startswith(inside):
+            raise InvalidArgumentError(
+                f"{path!r} is tied to the table {tables[weight].name!r}, whose rows will be no "
+                "tensor; look the items up in the collection, and rank them with table.topk"
+            )
 
 
 def from_torchrec(module: torch.nn.Module) -> torch.nn.Module:
@@ -179,6 +222,7 @@ def from_torchrec(module: torch.nn.Module) -> torch.nn.Module:
             "found no EmbeddingBagCollection or EmbeddingCollection of TorchRec; convert the model "
             "before DistributedModelParallel or quantization, and only once"
         )
+    _refuse_ties(module, [each for each in new if new[each] is not None], tables)
     for path, child in list(module.named_modules(remove_duplicate=False)):
         if (replacement := new[child]) is not None:
             if not path:

@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch.optim import swa_utils
 
+from ...core.dispatch import apply
 from ...core.errors import InvalidArgumentError
+from ...ops.table.retrieval import TableSetCounts
 from ...store.embedded import EmbeddedTable
 from ...store.handles import TableHandle
 from ...store.options import OptimizerSettings
@@ -96,7 +98,7 @@ class AveragedModel(swa_utils.AveragedModel):
                 self.multi_avg_fn([averages], [rows], count)
             else:
                 averages = (self.avg_fn or swa_utils.get_swa_avg_fn())(averages, rows, count)
-            own.put(ids, averages)
+            _put(own, table, ids, averages)
 
 
 def _chunk_rows(table: Table) -> int:
@@ -106,7 +108,7 @@ def _chunk_rows(table: Table) -> int:
 def _new_average(table: Table) -> Table:
     """Without the limit on rows, which it follows anyway, and without an optimizer's state."""
     options = table._handle.settled().read_options()
-    options = replace(options, dtype="float32", max_rows=None, evict="lru", count=False)
+    options = replace(options, dtype="float32", max_rows=None, evict="lru")
     average = EmbeddedTable(table.name, options, OptimizerSettings())
     return table_for(TableHandle(average, is_private=True))
 
@@ -114,4 +116,11 @@ def _new_average(table: Table) -> Table:
 def _copy_rows(own: Table, table: Table) -> None:
     empty_table(own, table.seed)  # which a job or a load may have changed
     for ids, rows in table.chunks(_chunk_rows(table)):
-        own.put(ids, rows)
+        _put(own, table, ids, rows)
+
+
+def _put(own: Table, table: Table, ids: torch.Tensor, rows: torch.Tensor) -> None:
+    """With the model's latest counts."""
+    own.put(ids, rows)
+    if own._handle.gradient.is_counted:
+        apply(TableSetCounts(own._reference), ids, table.counts(ids))

@@ -42,6 +42,10 @@ class AveragingWatch:
             step_observers[self._before_step] = None
             _watch_torchs_averaging()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """However the module is copied or pickled, the copy makes a watch of its own."""
+        return type(None), ()
+
     def restart(self) -> None:
         """After a load or a conversion, which write to the anchor too."""
         if self._before_step in step_observers:

@@ -180,7 +180,11 @@ class EmbeddingBag(OneTableModule):
                 raise InvalidArgumentError("a nested tensor has its own offsets; pass no others")
             (ids, offsets), has_last_offset = unnested(ids), True
             if is_nested(per_sample_weights):
-                per_sample_weights = unnested(per_sample_weights)[0]
+                per_sample_weights, own = unnested(per_sample_weights)
+                if own is not offsets and not own.equal(offsets):
+                    raise InvalidArgumentError(
+                        "per_sample_weights must have the offsets of the ids"
+                    )
         ids = as_ids(ids)
         if offsets is None:
             expect("ids without offsets", ids, torch.int64, ("bags", "length"))

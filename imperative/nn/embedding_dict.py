@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from ...core.checks import check_choice, check_int, check_word
+from ...core.dispatch import is_recording
 from ...core.errors import InvalidArgumentError
 from ...core.limits import MAX_DIM
 from ...store.kernels.bags import MODES
@@ -130,11 +131,17 @@ class EmbeddingDict(FeatureModule):
         """
         inputs = bags_by_feature(batch, self.features)
         found = self._look_up(inputs)
+        # torch combines two nested tensors only if they have one tensor of offsets.
+        distinct: list[torch.Tensor] = []
         for name, (mode, _, _) in self._settings.items():
             if mode is None and len(inputs[name]) > 1:
-                given = batch[name] if isinstance(batch, Mapping) else None
+                given, own = batch[name] if isinstance(batch, Mapping) else None, inputs[name][1]
+                may_compare = not (torch.compiler.is_compiling() or is_recording())
+                own = own.to(found[name].device)
+                equal = [each for each in distinct if may_compare and each.equal(own)]
+                distinct.append(equal[0] if equal else own)
                 found[name] = as_nested(
-                    found[name], inputs[name][1], given if is_nested(given) else None
+                    found[name], distinct[-1], given if is_nested(given) else None
                 )
         return found
 

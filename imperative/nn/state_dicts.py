@@ -67,6 +67,10 @@ def save_tables(
         return []
     for own, table in tables.items():
         tensors = _tensors_of(table, destination, prefix + own)
+        if len(tensors) == len(KEYS) and prefix + own + "counts" in destination:
+            raise InvalidArgumentError(
+                f"{prefix + own}counts is the key of the table's counts; rename the module's own"
+            )
         destination.update(zip([prefix + own + key for key in KEYS], tensors, strict=False))
     return [destination[prefix + own + "rows"] for own in tables]
 

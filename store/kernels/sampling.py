@@ -17,7 +17,8 @@ from .hashing import shard_hash
 
 Words = NDArray[np.int64]
 
-FAN = 8
+_FAN_BITS = 3
+FAN = 1 << _FAN_BITS
 # Weights are integers, so that their sums do not depend on the order or on the shards.
 UNIT, MOST_WEIGHT = 1 << 20, 1 << 61
 _AHEAD, _SIGN = 24, -(1 << 63)
@@ -45,7 +46,7 @@ def _home(key: int, shards: int, homes: int) -> int:
 @inlined
 def _add(sums: Words, starts: Words, slot: int, amount: int) -> None:
     for level in range(len(starts) - 1, -1, -1):
-        slot //= FAN
+        slot >>= _FAN_BITS
         sums[starts[level] + slot] += amount
 
 
@@ -59,9 +60,12 @@ def set_weights(
     """
     taken, size = 0, len(slots)
     for i in range(len(ids)):
-        ahead = address_of(slots) + 16 * _home(ids[min(i + _AHEAD, len(ids) - 1)], shards, homes)
-        prefetch(ahead)
-        prefetch(ahead + 48)
+        ahead = _home(ids[min(i + _AHEAD, len(ids) - 1)], shards, homes)
+        prefetch(address_of(slots) + 16 * ahead)
+        prefetch(address_of(slots) + 16 * ahead + 48)
+        for level in range(len(starts) - 1, max(len(starts) - 4, 0), -1):
+            ahead >>= _FAN_BITS
+            prefetch(address_of(sums) + 8 * (starts[level] + ahead))
         key, weight = ids[i], weights[i]
         at, order = _home(key, shards, homes), shard_hash(key) ^ _SIGN
         while at < size and slots[at, 1] and shard_hash(slots[at, 0]) ^ _SIGN < order:

@@ -371,3 +371,14 @@ def test_a_job_starts_warm(tmp_path):
         table = sl.read_table(tmp_path, "sparse.tables.e")
         assert_equal([(contents(table), table.counts(IDS))], old.of("b"))
     sl.group_barrier()
+
+
+def test_a_shared_table_is_left_out_under_all_of_its_names_or_none(tmp_path):
+    old, new = (sl.EmbeddingDict(sharing(a="t", b="t")) for _ in range(2))
+    old.tables["a"].put([1], torch.ones(1, 2))
+    sl.save_checkpoint(tmp_path, old)
+    with pytest.raises(sl.CheckpointError, match="its table is also 'tables.b'"):
+        sl.load_checkpoint(tmp_path, new, strict=False, rename={"a": None})
+    with pytest.warns(Warning, match="missing: tables.a"):
+        sl.load_checkpoint(tmp_path, new, strict=False, rename={"a": None, "b": None})
+    assert len(new.tables["a"]) == 0

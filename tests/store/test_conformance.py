@@ -44,7 +44,7 @@ class Unviewable(EmbeddedTable):
     def fetch(self, wanted, out):
         ids = np.concatenate([ids for _, ids in wanted])
         with self.lock:
-            out[: len(ids)] = gather(self.view, layout.WEIGHTS, find(self.view, ids))
+            out[:] = gather(self.view, layout.WEIGHTS, find(self.view, ids)).ravel()
 
 
 KINDS = ["embedded", "unviewable", *table_servers.KINDS]

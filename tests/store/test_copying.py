@@ -74,7 +74,7 @@ def test_sorted_rows_leave_out_what_was_erased_or_replaced_meanwhile(store):
     with tempfile.TemporaryFile() as scratch:
         writes_left = disturbed(copied := SortedRows(scratch), table)
         copy_out({"": table._handle.backend}, copied, weights_only=True)
-        assert_equal(tuple(map(torch.from_numpy, copied.items(""))), table.items())
+        assert_equal(tuple(map(torch.from_numpy, copied.items("")[:2])), table.items())
     assert len(writes_left) < 10
 
 

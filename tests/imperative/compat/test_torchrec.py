@@ -128,3 +128,28 @@ def test_what_cannot_be_converted_is_left_whole():
         assert type(model[0]) is torchrec.EmbeddingBagCollection
     with refused("found no EmbeddingBagCollection"):
         sl.from_torchrec(torch.nn.Linear(1, 1))
+
+
+def test_what_a_conversion_would_lose_is_refused():
+    tied, hooked, extended = (
+        torch.nn.Sequential(sequences(), torch.nn.Linear(4, 30)),
+        bags(),
+        bags(),
+    )
+    tied[1].weight = tied[0].embeddings["first"].weight
+    hooked.register_forward_hook(lambda *_: None)
+    extended.scale = torch.nn.Parameter(torch.ones(1))
+    for module, message in [(tied, "'1.weight' is tied"), (hooked, "hooks"), (extended, "beside")]:
+        with refused(message):
+            sl.from_torchrec(module)
+    config = torchrec.EmbeddingBagConfig(3, 4, "t", weight_init_min=0.0, feature_names=["a"])
+    with pytest.warns(RuntimeWarning, match="not as its config says"):
+        sl.from_torchrec(torchrec.EmbeddingBagCollection([config], device=torch.device("meta")))
+
+
+def test_padding_and_the_weights_own_dtype_are_kept():
+    theirs, batch = bags().half(), keyed(50)
+    theirs.embedding_bags["second"].padding_idx = 3
+    ours = sl.from_torchrec(theirs)
+    assert_equal(ours.tables["c"].items()[1], theirs.embedding_bags["second"].weight.float())
+    assert_close(ours(batch).values(), theirs.float()(batch).values())

@@ -92,3 +92,20 @@ def test_a_bad_deduplicated_batch(choices, message):
 def test_a_traced_function_refuses_nested_arguments():
     with refused("only dense tensors", error=sl.TraceError):
         sl.trace(sl.EmbeddingBag(2))(NESTED["jagged"]())
+
+
+def test_nested_weights_need_the_offsets_of_their_ids():
+    weights = torch.nested.nested_tensor_from_jagged(VALUES.float(), torch.tensor([0, 1, 2, 3, 6]))
+    with refused("the offsets of the ids"):
+        sl.EmbeddingBag(2, mode="sum")(NESTED["jagged"](), per_sample_weights=weights)
+
+
+def test_sequences_of_equal_lengths_can_be_added():
+    module = sl.EmbeddingDict({name: sl.Feature(2, mode=None) for name in "ab"})
+    found = module((VALUES.repeat(2), torch.cat([OFFSETS, OFFSETS[1:] + 6])))
+    assert_equal((found["a"] + found["b"]).values(), found["a"].values() + found["b"].values())
+
+
+def test_nested_ids_are_compiled_whole():
+    bag, ids = sl.EmbeddingBag(2), NESTED["jagged"]()
+    assert_equal(torch.compile(bag, backend="aot_eager", fullgraph=True)(ids), bag(ids))

@@ -121,8 +121,21 @@ def through_state_dict(module):
     return other
 
 
+def through_an_average(module):
+    averaged = sl.AveragedModel(module)
+    for _ in range(2):
+        averaged.update_parameters(module)
+    return through_state_dict(averaged.module)
+
+
 @pytest.mark.parametrize(
-    "remake", [copy.deepcopy, lambda each: pickle.loads(pickle.dumps(each)), through_state_dict]
+    "remake",
+    [
+        through_an_average,
+        copy.deepcopy,
+        lambda each: pickle.loads(pickle.dumps(each)),
+        through_state_dict,
+    ],
 )
 def test_counts_travel_with_copies(remake):
     module, _, expected = trained()
@@ -182,3 +195,20 @@ def test_put_keeps_the_state_only_when_asked(store):
     table.put([2], torch.zeros(1, 1))
     table.update([1, 2, 3], torch.full((3, 1), 4.0))
     assert_close(table.items()[1], torch.tensor([[-0.8], [-1], [-1]]))
+
+
+@pytest.mark.parametrize("counts", [False, True])
+def test_a_strict_load_neither_drops_nor_empties_counts(counts, tmp_path):
+    sl.save_checkpoint(tmp_path, sl.Embedding(2, count=counts))
+    with refused("the counts of", error=sl.CheckpointError):
+        sl.load_checkpoint(tmp_path, sl.Embedding(2, count=not counts))
+
+
+def test_a_buffer_cannot_take_the_key_of_the_counts():
+    class Own(sl.Embedding):
+        pass
+
+    module = Own(2, count=True)
+    module.register_buffer("counts", torch.ones(1))
+    with refused("rename the module's own"):
+        module.state_dict()

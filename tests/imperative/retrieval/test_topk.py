@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -68,6 +69,8 @@ def test_ties_go_to_the_lower_id_and_shards_change_no_bit(store, metric):
 FORMS = {
     "lists": lambda lists: lists,
     "sets": lambda lists: [set(each) for each in lists],
+    "arrays": lambda lists: tuple(np.array(each, np.int64) for each in lists),
+    "from a loader": lambda lists: list(FORMS["offsets"](lists)),
     "padded": lambda lists: torch.tensor([[*e, *[-77] * (9 - len(e))] for e in lists]),
     "offsets": lambda lists: (torch.tensor(lists[0] + lists[2]), torch.tensor([0, 3, 3, 9])),
     "nested": lambda lists: torch.nested.nested_tensor(
@@ -99,6 +102,7 @@ def test_bad_input(store):
         ("queries", (torch.ones(2, 3), 1), {}),
         ("queries", (torch.ones(2), 1), {}),
         ("exclude", (queries, 1), {"exclude": [[1]]}),
+        ("may be two lists", (queries, 1), {"exclude": [torch.arange(3), torch.tensor([0, 1, 3])]}),
         ("exclude", (queries, 1), {"exclude": torch.ones(2, 1)}),
     ]:
         with refused(message, table):

@@ -12,7 +12,7 @@ from table_servers import on_every_store, on_servers, on_stores
 
 import sparseloom as sl
 from sparseloom.core.memory import headroom
-from sparseloom.imperative.distributed.shared_tables import _copy_to
+from sparseloom.imperative.distributed.shared_tables import copy_to
 from sparseloom.store.local import storage
 
 
@@ -212,7 +212,7 @@ def test_the_move_into_a_jobs_store_keeps_counts_pins_and_idleness(store):
     touch(table, [3, 4])
     table.record([2, 3], 10, 1)
     before = table.__getstate__()
-    table._handle.move_to(_copy_to(store._catalog, "table", table))
+    table._handle.move_to(copy_to(store._catalog, "table", table))
     for part in ("items", "state", "lives"):
         assert_equal(table.__getstate__()[part], before[part])
     assert (table.shrink(min_score=1.0, max_idle_steps=0), ids_in(table)) == (2, [1, 3])

@@ -24,7 +24,7 @@ pytestmark = [needs_shared_memory, pytest.mark.timeout(120)]
 
 IDS = torch.arange(50)
 OPTIONS = {"dim": 2, "seed": 1, "optimizer": "adam", "lr": 0.1, "betas": [0.5, 0.5]}
-OPTIONS.update(dtype="float16", admit_after=1, max_rows=2, evict="lfu")
+OPTIONS.update(dtype="float16", admit_after=1, max_rows=2, evict="lfu", count=True, max_norm=9.0)
 LOADS = [{"seed": 1}, {"steps": 1}]
 EARLIER = {"load": ["stage"], "restore_piece": ["restore"]}
 EARLIER.update(restored=["restore", "restore_piece"], install=["restore", "restored"])
@@ -72,6 +72,7 @@ def copy_requests(table):
     piece = {"erased": ids, "sighted": ids, "sightings": words, "ids": ids}
     piece.update(rows=np.ones((3, 2), np.float16), state=np.ones((3, 4), np.float32))
     piece.update(last_steps=words[0], uses=words[0], counts=np.ones((3, 2), np.float32))
+    piece.update(occurrences=ids)
     return {
         "changes": ({"uids": [table["uid"]], "since": [[1, 2, 0]], "size": 99}, []),
         "changed_rows": ({**table, "marks": [[1, 2, 0], [1, 0, 0]], "start": 0, "size": 99}, []),
@@ -103,10 +104,21 @@ def good_requests(placement, session, load=LOADS[0]):
         "configure": ({**table, "options": OPTIONS, "reset_state": True}, []),
         "stage": ({**table, "width": width, "is_first": True}, [ids, rows * (width // 2)]),
         "load": ({**table, **load}, []),
-        "contribute": ({**step, **terms, "skip": False, "digest": 0, "fault": ""}, [ids, rows]),
+        "contribute": (
+            {**step, **terms, "skip": False, "digest": 0, "fault": ""},
+            [ids, rows, ids],
+        ),
         "abort": ({**step, "class": "PeerLostError", "message": "", "committed": 0}, []),
         **dict.fromkeys(["commit", "leave", "progress"], (step, [])),
         **copy_requests(table),
+        "counts": (table, [ids]),
+        "set_counts": (table, [ids, ids]),
+        "weights": ({**table, "power": 0.5}, [ids]),
+        "draw": ({**table, "power": 0.0, "total": 3}, [ids]),
+        "topk": (
+            {**table, "k": 2, "metric": "l2", "queries": 3},
+            [rows, ids, np.arange(4).tobytes()],
+        ),
         "arena": ({"number": -1}, []),
         **dict.fromkeys(["join", "status", "reply", ""], ({}, [])),
     }
