@@ -89,7 +89,7 @@ def dlrm() -> tuple[Contender, Contender]:
             each.sparse = True
     values = [rows.flatten() for rows in row_numbers(shape, BATCHES, 2)]
     lengths = torch.ones(shape.tables * shape.batch, dtype=torch.int32)
-    dense, labels = torch.randn(shape.batch, 13), torch.randint(2, (shape.batch, 1)).float()
+    dense, labels = torch.randn(shape.batch, 13), (torch.rand(shape.batch, 1) < 0.1).float()
 
     def step_of(model: torch.nn.Module, *sparse: torch.optim.Optimizer) -> Contender:
         optimizers = [torch.optim.SGD(model.parameters(), 0.1), *sparse]

@@ -18,6 +18,8 @@ DRAWS, STEPS = 8192, 1000
 def topk(rows: int = 3_000_000, dim: int = 64, k: int = 10) -> None:
     import faiss
 
+    # By default it would score 256 queries one by one, which takes ten times as long.
+    faiss.cvar.distance_compute_blas_threshold = 1
     ids, values = random_ids(np.random.default_rng(0), rows), torch.randn(rows, dim)
     table, index = sl.Store().create_table("items", dim), faiss.IndexFlatIP(dim)
     table.put(ids, values)

@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from llvmlite.binding import get_host_cpu_name
+from llvmlite.binding import get_host_cpu_features, get_host_cpu_name
 
 BENCHMARKS = (
     "tables",
@@ -37,6 +37,8 @@ FAIR_ALLOCATOR = {
 WITH_PEER_TABLES = {"tables", "variants", "raw_ids", "models", "scale", "two_ranks"}
 # numpy and faiss multiply matrices in threads of their own.
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+if get_host_cpu_features().get("avx512f"):  # faiss's OpenBLAS does not know the newest CPUs
+    ONE_THREAD["OPENBLAS_CORETYPE"] = "SkylakeX"
 
 if __name__ == "__main__":
     names = sys.argv[1:] or BENCHMARKS
