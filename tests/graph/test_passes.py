@@ -326,20 +326,20 @@ def test_merged_lookups_train_to_the_same_bits(store, mixed):
 
 
 @pytest.mark.parametrize("store", ["tcp"], indirect=True)
-def test_merged_lookups_make_one_request_for_each_dim(store, monkeypatch):
+def test_merged_lookups_make_one_request_whatever_their_dims(store, monkeypatch):
     model, ids = Towers(store, "t", mixed=True), torch.randint(9, (6, 4))
     expected, traced, requests, fetch = model(ids), sl.trace(model), [], Cluster.fetch
 
     def counted(cluster, wanted, out):
-        requests.append(out.shape[1])
+        requests.append([table.dim for table, _ in wanted])
         fetch(cluster, wanted, out)
 
     monkeypatch.setattr(Cluster, "fetch", counted)
     assert_same(traced(ids), expected)
-    assert requests == [4, 3]
+    assert requests == [[4, 4, 4, 3, 4]]
     monkeypatch.setattr(lookups, "_TABLES_PER_SHARED_REQUEST", 3)
     assert_same(traced(ids), expected)
-    assert requests[2:] == [4, 4, 3]
+    assert requests[1:] == [[4, 4, 4], [3, 4]]
 
 
 @pytest.mark.parametrize("mixed", [False, True])
