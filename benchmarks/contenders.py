@@ -14,6 +14,17 @@ import sparseloom as sl
 Contender = Callable[[int], torch.Tensor]
 
 
+def training_step(look_up: Any, inputs: list[Any], grad: torch.Tensor, optimizer: Any) -> Contender:
+    def step(number: int) -> torch.Tensor:
+        optimizer.zero_grad()
+        found = look_up(inputs[number])
+        found.backward(grad)
+        optimizer.step()
+        return found
+
+    return step
+
+
 def sparseloom_step(
     shape: Shape,
     batches: list[torch.Tensor],
@@ -34,15 +45,7 @@ def sparseloom_step(
     optimizer = getattr(sl, optimizer_name)(collection, lr=LR, eps=EPS)
     offsets = torch.arange(shape.tables * shape.batch + 1) * shape.bag
     inputs = [each.T.contiguous() if shape.bag == 1 else (each.flatten(), offsets) for each in ids]
-
-    def step(number: int) -> torch.Tensor:
-        optimizer.zero_grad()
-        pooled = collection(inputs[number])
-        pooled.backward(grad)
-        optimizer.step()
-        return pooled
-
-    return step
+    return training_step(collection, inputs, grad, optimizer)
 
 
 def fbgemm_tables(

@@ -6,7 +6,7 @@ import warnings
 from typing import Any
 
 import torch
-from contenders import Contender, check_agreement, fbgemm_tables
+from contenders import Contender, check_agreement, fbgemm_tables, training_step
 from timing import median_ms, print_head, print_row
 from workload import EPS, FEATURES, LR, ROWS, Shape, initial_rows, raw_ids_of, row_numbers
 
@@ -52,22 +52,15 @@ def history() -> tuple[Contender, Contender]:
     module = sl.EmbeddingDict({"history": sl.Feature(shape.dim, mode=None)})
     module.tables["history"].put(raw_ids, rows)
     plain = torch.nn.Embedding.from_pretrained(rows, freeze=False, sparse=True)
-
-    def step_of(look_up: Any, inputs: list[Any], optimizer: Any) -> Contender:
-        def step(number: int) -> torch.Tensor:
-            optimizer.zero_grad()
-            found = look_up(inputs[number])
-            found.backward(grad)
-            optimizer.step()
-            return found
-
-        return step
-
     inputs = [{"history": raw_ids[each]} for each in batches]
     options = {"lr": LR, "initial_accumulator_value": 0.1}
+    ours, theirs = (
+        sl.SparseAdagrad(module, **options),
+        torch.optim.Adagrad([plain.weight], **options),
+    )
     steps = (
-        step_of(lambda each: module(each)["history"], inputs, sl.SparseAdagrad(module, **options)),
-        step_of(plain, batches, torch.optim.Adagrad(plain.parameters(), **options)),
+        training_step(lambda each: module(each)["history"], inputs, grad, ours),
+        training_step(plain, batches, grad, theirs),
     )
     check_agreement(*steps)
     return steps

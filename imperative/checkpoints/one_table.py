@@ -32,8 +32,8 @@ def read_table(path: str | os.PathLike[str], key: str) -> Table:
         key: The table's path in the model, or `@` and the name of a table outside it.
 
     Returns:
-        A private table in this process, with the saved options, rows and counts. From a checkpoint
-        it also has the rows' optimizer state.
+        A private table in this process, with the saved rows, seed and counts. From a checkpoint
+        it also has all options and the rows' optimizer state.
 
     Raises:
         CheckpointError: It is missing or damaged, or has no such table. The message lists the keys.

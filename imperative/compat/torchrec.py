@@ -13,7 +13,7 @@ import torch
 from ...core.errors import InvalidArgumentError
 from ...core.torch_private.training import has_call_hooks
 from ..nn.embedding_dict import EmbeddingDict, Feature
-from ..nn.inputs import BagTensors, bags_by_feature, is_keyed
+from ..nn.inputs import BagTensors, bags_by_feature, has_bag_per_sample, is_keyed
 from ..table import Table, private_table
 
 _ROWS_AT_ONCE = 1 << 16
@@ -121,7 +121,7 @@ class ConvertedCollection(_Converted):
                 f"expected a KeyedJaggedTensor, got {type(features).__name__}"
             )
         # TorchRec's gives each feature's own bags here, and ignores `inverse_indices`.
-        if features.variable_stride_per_key() or features.inverse_indices_or_none() is not None:
+        if not has_bag_per_sample(features):
             parts = features.to_dict()
             inputs = {n: bags_by_feature(parts, [each])[each] for n, each in self._sources.items()}
         else:

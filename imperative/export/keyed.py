@@ -10,14 +10,14 @@ from typing import Any
 import torch
 
 from ...core.errors import InvalidArgumentError
-from ..nn.inputs import bags_by_feature, offsets_from
+from ..nn.inputs import bags_by_feature, has_bag_per_sample, offsets_from
 
 LENGTHS_LABEL = ".lengths()"
 
 
 def keyed_tensors(batch: Any, keys: Sequence[str], label: str) -> dict[str, torch.Tensor]:
     """The graph's inputs by their labels, with the features in the order of `keys`."""
-    if batch.variable_stride_per_key() or batch.inverse_indices_or_none() is not None:
+    if not has_bag_per_sample(batch):
         raise InvalidArgumentError(
             f"{label} has inverse_indices or a batch size for each key, which an export cannot "
             "take; give every key a bag for each sample"

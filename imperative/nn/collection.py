@@ -86,10 +86,7 @@ class EmbeddingCollection(FeatureModule, OneDimModule):
             if isinstance(source, Table):
                 tables[source] = self._existing(source)
             else:
-                own_seed = (
-                    None if seed is None else check_word("seed", seed) ^ seed_from_name(source)
-                )
-                tables[source] = private_table(source, dim, seed=own_seed, **table_options)
+                tables[source] = labelled_table(source, dim, seed, **table_options)
         if table_options and all(isinstance(source, Table) for source in tables):
             raise InvalidArgumentError(
                 f"{', '.join(table_options)} cannot be set for tables that exist; "
@@ -144,6 +141,12 @@ class EmbeddingCollection(FeatureModule, OneDimModule):
                 stacklevel=1,
             )
         super()._load_from_state_dict(state_dict, prefix, metadata, *rest)
+
+
+def labelled_table(label: str, /, dim: int, seed: int | None = None, **options: Any) -> Table:
+    """The label goes into the seed, so one seed for a module gives each table its own values."""
+    own_seed = None if seed is None else check_word("seed", seed) ^ seed_from_name(label)
+    return private_table(label, dim, seed=own_seed, **options)
 
 
 def check_feature_names(names: list[Any]) -> None:

@@ -10,11 +10,10 @@ from ...core.dispatch import is_recording
 from ...core.errors import InvalidArgumentError
 from ...core.limits import MAX_DIM
 from ...store.kernels.bags import MODES
-from ...store.names import seed_from_name
 from ...store.options import parse_options
 from ..conversion import as_nested, is_nested
-from ..table import Table, private_table
-from .collection import FeatureModule, check_feature_names
+from ..table import Table
+from .collection import FeatureModule, check_feature_names, labelled_table
 from .inputs import BagTensors, bags_by_feature, with_offsets
 from .table_module import Lookup
 
@@ -102,19 +101,17 @@ class EmbeddingDict(FeatureModule):
             )
         check_feature_names(list(features))
         sources = {name: name if e.table is None else e.table for name, e in features.items()}
-        tables, draws_seed = {}, {}
+        tables: dict[str | Table, Table] = {}
+        draws_seed = {}
         for source in dict.fromkeys(sources.values()):
             if isinstance(source, Table):
                 tables[source] = source
                 continue
             options = _options_of(source, {n: features[n] for n in sources if sources[n] == source})
-            # As in a collection, so that one seed for all features gives each table its own values.
-            if (seed := options.get("seed")) is not None:
-                options["seed"] = check_word("seed", seed) ^ seed_from_name(source)
-            tables[source] = private_table(source, **options)  # type: ignore[index]
-            draws_seed[tables[source]] = seed is None  # type: ignore[index]
+            tables[source] = labelled_table(source, **options)
+            draws_seed[tables[source]] = options.get("seed") is None
         self._settings = {n: (e.mode, e.weighted, e.padding_id) for n, e in features.items()}
-        self._take_tables({name: tables[source] for name, source in sources.items()}, draws_seed)  # type: ignore[index]
+        self._take_tables({name: tables[source] for name, source in sources.items()}, draws_seed)
 
     def forward(self, batch: Any) -> dict[str, torch.Tensor]:
         """Look up each feature.

@@ -37,7 +37,7 @@ def bags_of(batch: Any, features: Sequence[str]) -> BagTensors:
     """All features together: `[ids]` shaped [batch, features], or their bags joined."""
     if isinstance(batch, torch.Tensor) and not batch.is_nested:
         return [as_ids(batch)]
-    if is_keyed(batch) and list(batch.keys()) == list(features) and _is_even(batch):
+    if is_keyed(batch) and list(batch.keys()) == list(features) and has_bag_per_sample(batch):
         return _one_input(batch)
     if is_keyed(batch) or isinstance(batch, Mapping):
         return _join(bags_by_feature(batch, features))
@@ -143,7 +143,8 @@ def _split(whole: BagTensors, count: int) -> list[BagTensors]:
     return [list(bags) for bags in zip(*columns, strict=True)]
 
 
-def _is_even(batch: Any) -> bool:
+def has_bag_per_sample(batch: Any) -> bool:
+    """Whether every key of a `KeyedJaggedTensor` has one bag for each sample."""
     return not batch.variable_stride_per_key() and batch.inverse_indices_or_none() is None
 
 

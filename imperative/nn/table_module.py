@@ -229,20 +229,12 @@ class TableModule(ModuleWithOwnKeys):
     ) -> None:
         # torch hands over a copy, from which the tables' keys may be taken.
         self._link_anchor()  # rows that are about to be replaced need not catch up
-        # The output's dtype, for `assign=True`. Rows are saved as float32, unless they were cast.
-        rows = [
-            e
-            for k, e in state_dict.items()
-            if k.endswith(("rows", "weight")) and k.startswith(prefix)
-        ]
-        dtypes = {getattr(each, "dtype", torch.float32) for each in rows} - {torch.float32}
-        load_tables(self._tables_by_prefix(), state_dict, prefix, missing)
         anchor = self.anchor
         # With `assign=True`, a module on the meta device becomes real.
         if anchor.is_meta and metadata.get("assign_to_params_buffers"):
-            noted = metadata.get("dtype") and getattr(torch, metadata["dtype"])
-            dtype = next(iter(dtypes), noted or anchor.dtype)
+            dtype = _saved_dtype(state_dict, prefix, metadata) or anchor.dtype
             anchor = torch.nn.Parameter(torch.empty(0, dtype=dtype, device="cpu"))
+        load_tables(self._tables_by_prefix(), state_dict, prefix, missing)
         state_dict[prefix + "anchor"] = anchor
         super()._load_from_state_dict(state_dict, prefix, metadata, strict, missing, *rest)
         self._link_anchor()
@@ -268,6 +260,15 @@ class OneDimModule(TableModule):
     def _describe(self, *details: str) -> str:
         padding = [] if self.padding_id is None else [f"padding_id={self.padding_id}"]
         return super()._describe(f"dim={self.dim}", *details, *padding)
+
+
+def _saved_dtype(state_dict: Any, prefix: str, metadata: Any) -> torch.dtype | None:
+    """Of the output. Rows are saved as float32, unless they were cast."""
+    for key, each in state_dict.items():
+        dtype: torch.dtype = getattr(each, "dtype", torch.float32)
+        if key.startswith(prefix) and key.endswith(("rows", "weight")) and dtype != torch.float32:
+            return dtype
+    return getattr(torch, metadata["dtype"]) if metadata.get("dtype") else None
 
 
 def _has_learned_weights(bags: Sequence[torch.Tensor]) -> bool:
