@@ -3,6 +3,7 @@
 import secrets
 import weakref
 from collections.abc import Sequence
+from typing import Any
 
 from ..core.errors import InvalidArgumentError
 from ..core.memory.allocator import Allocator, allocate
@@ -11,15 +12,15 @@ from .commit.sessions import Sessions
 from .gradients import GradientBuffer
 from .local.table import ShardTable
 from .options import OptimizerSettings, TableOptions
-from .protocol.exchange import LocalShard
+from .protocol.exchange import LocalShard, Shard
 from .retrieval.requests import retrieval_handlers
 from .transfer.loader import copy_table
 from .transfer.requests import CopyRequests
 
-_tables: "weakref.WeakValueDictionary[str, EmbeddedTable]" = weakref.WeakValueDictionary()
+_tables: "weakref.WeakValueDictionary[str, Any]" = weakref.WeakValueDictionary()
 
 
-def _find(uid: str) -> ShardTable:
+def _find_any(uid: str) -> Any:
     table = _tables.get(uid)
     if table is None:
         raise InvalidArgumentError(
@@ -29,10 +30,23 @@ def _find(uid: str) -> ShardTable:
     return table
 
 
+def _find(uid: str) -> ShardTable:
+    table: ShardTable = _find_any(uid)
+    table.require_writable()  # type: ignore[attr-defined]
+    return table
+
+
 # Answers the same requests as a server, so that commits and copies have one path for both.
 _THIS_PROCESS = LocalShard(
-    Sessions(_find).handlers | CopyRequests(_find).handlers | retrieval_handlers(_find)
+    Sessions(_find).handlers | CopyRequests(_find).handlers | retrieval_handlers(_find_any)
 )
+
+
+def register_local(table: TableBackend) -> tuple[tuple[Shard, ...], str]:
+    """Let requests find a table of this process. Returns its `shards` and its `uid`."""
+    uid = f"{secrets.token_hex(8)}:{table.name}"
+    _tables[uid] = table
+    return (_THIS_PROCESS,), uid
 
 
 class EmbeddedTable(ShardTable, TableBackend):
@@ -45,8 +59,7 @@ class EmbeddedTable(ShardTable, TableBackend):
         shard: tuple[int, int] = (0, 1),
     ) -> None:
         super().__init__(name, options, optimizer, memory, shard)
-        self.shards, self.uid = (_THIS_PROCESS,), f"{secrets.token_hex(8)}:{name}"
-        _tables[self.uid] = self
+        self.shards, self.uid = register_local(self)
 
     def read_options(self) -> TableOptions:
         return self.options

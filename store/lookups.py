@@ -23,7 +23,7 @@ from .kernels.distinct import stable_sequences
 from .kernels.layout import DTYPES, FLOAT32, LINE_BYTES
 from .kernels.stamps import read_stamps
 from .protocol.sharding import split_by_shard
-from .threads import run_tasks, threads_for
+from .threads import one_thread_ids, run_tasks, threads_for
 
 # A task's row addresses should stay in the first two caches.
 _IDS_PER_TASK = 4096
@@ -42,6 +42,8 @@ class ReadableView(Protocol):
     def address(self) -> int: ...
     @property
     def dtype(self) -> int: ...
+    @property
+    def is_layered(self) -> bool: ...
 
 
 class RowSource(Protocol):
@@ -96,6 +98,7 @@ class _Views:
     def __init__(self, views: Sequence[Any]) -> None:
         self._views, self._listed = views, packed([view.address for view in views])
         self.address, self.dtypes = self._listed.address, frozenset(view.dtype for view in views)
+        self.has_layers = any(view.is_layered for view in views) or None
 
 
 class Readers:
@@ -183,17 +186,17 @@ class _Lookup:
             if before < 0 and not is_locked:
                 return False
         lists = 0
-        if self._expected is not None:
+        if self._expected is not None and not views.has_layers:
             self.distinct = DistinctIds(self.bags, readers.sharing, views.address)
             lists = self.distinct.lists
-        gave_up = self._pool(views.address, views.dtypes, False)
+        gave_up = self._pool(views.address, views.dtypes, False, views.has_layers)
         if gave_up or (stable_sequences(count, views.address, lists) != before and not is_locked):
             self.distinct = None
             return False
         return True
 
     @profiled("read and pool")
-    def _pool(self, sources: int, dtypes: frozenset[int], is_fetched: bool) -> int:
+    def _pool(self, sources: int, dtypes: frozenset[int], is_fetched: bool, has_layers: bool | None = None) -> int:
         bags, dim, out, distinct = self.bags, self.readers.dim, address(self.out), self.distinct
         # A large result goes past the cache, which saves reading it first.
         streamed = self.out.nbytes >= _STREAMED_BYTES and (out | 4 * dim) % LINE_BYTES == 0
@@ -219,7 +222,31 @@ class _Lookup:
             self._by_feature,
             out,
             0 if self.winners is None else address(self.winners),
+            has_layers,
         )
+
+
+class SmallLookups:
+    """Looks up one id for each feature, as `pool` would, where Python's time is most of the cost."""
+
+    def __init__(self, readers: Readers, padding_id: int | None) -> None:
+        self._readers, self._padding = readers, (padding_id is not None, padding_id or 0)
+        self._features, self._samples_per_task = readers.sharing.features, _ids_per_task(readers.dim)
+        self.most_samples = one_thread_ids(readers.dim) // self._features
+
+    def run(self, ids: int, samples: int, out: int) -> bool:
+        """Takes addresses. False if it has met a write or a new view, which `pool` deals with."""
+        readers = self._readers
+        views, count, dim = readers.views, len(readers.tables), readers.dim
+        if views is None or (before := stable_sequences(count, views.address, 0)) < 0:
+            return False
+        # The cursor, and then the bags.
+        words = packed((0, 0, ids, 0, 0, self._features, samples, *self._padding))
+        cursor, routines = words.address, _routines(dim, views.dtypes, False)
+        arrays = cursor + 16, readers.sharing.address, views.address, routines.address, 0, 0
+        how = False, dim, self._samples_per_task, False, out, 0, views.has_layers
+        pooling.pool(cursor, *arrays, *how)
+        return stable_sequences(count, views.address, 0) == before
 
 
 def distinct_ids(

@@ -105,6 +105,11 @@ def threads_for(ids: int, dim: int) -> int:
     return min(deserved, _thread_limit()) if deserved > 1 else 1
 
 
+def one_thread_ids(dim: int) -> int:
+    """Up to so many ids never get a second thread."""
+    return (2 * _BYTES_PER_THREAD - 1) // (4 * dim + _BYTES_PER_ID)
+
+
 def run_tasks(kernel: Callable[..., None], threads: int, *arguments: Any) -> int:
     """Call `kernel(cursor, *arguments)` on up to `threads` threads.
 

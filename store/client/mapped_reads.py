@@ -46,6 +46,8 @@ def _map_arena(shard: ServerShard, number: int) -> Words:
 class MappedView:
     """The server's view, with its addresses turned into this process's."""
 
+    is_layered = False
+
     def __init__(self, shard: ServerShard, words: Words, places: list[list[int]]) -> None:
         self._arenas = {number: _map_arena(shard, number) for _, number in places}
         header = self._arenas[next(number for word, number in places if word == layout.HEADER)]

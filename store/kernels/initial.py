@@ -66,6 +66,12 @@ def initialise(
                 target.store(part, own)
 
 
+def describe_rows(view: Words, dim: int, dtype: int, init: str, scale: float, seed: int) -> None:
+    view[[DIM, DTYPE, INIT, SEED]] = dim, dtype, INITS.index(init), seed
+    view[INIT_SCALE:].view("float32")[0] = scale
+    add_routines(view)
+
+
 def add_routines(view: Words) -> None:
     """Complete a view with this process's routines for its rows."""
     dim, dtype, init = view[[DIM, DTYPE, INIT]].tolist()

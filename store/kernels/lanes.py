@@ -15,6 +15,7 @@ from llvmlite import ir
 from ...core.native.emitting import (
     F32,
     F64,
+    I8,
     I32,
     Variable,
     builder,
@@ -118,6 +119,11 @@ class Floats(_Vector):
     @classmethod
     def load(cls, address: int, lanes: int = 1) -> Floats:
         return cls(builder().load(pointer(address, ir.VectorType(F32, lanes)), align=4))
+
+    @classmethod
+    def load_int8(cls, address: int, lanes: int) -> Floats:
+        numbers = builder().load(pointer(address, ir.VectorType(I8, lanes)), align=1)
+        return cls(builder().sitofp(numbers, ir.VectorType(F32, lanes)))
 
     def stream(self, address: int) -> None:
         """Store whole cache lines past the cache."""

@@ -60,7 +60,9 @@ STORAGE = 11
 # A plane is its record size, then for each segment the address that row 0 would have in it.
 WEIGHTS, TAGS, STATE, USAGE, SHARED_WORDS = (12 + plane * (1 + MAX_SEGMENTS) for plane in range(5))
 # Each process adds its own routines; see `add_routines`.
-INITIALISE, WIDEN, NARROW, VIEW_WORDS = range(SHARED_WORDS, SHARED_WORDS + 4)
+INITIALISE, WIDEN, NARROW = range(SHARED_WORDS, SHARED_WORDS + 3)
+# A mapped table has no index and no planes. This word leads to its rows; see `layers`.
+LAYERS, VIEW_WORDS = range(SHARED_WORDS + 3, SHARED_WORDS + 5)
 # Only the writer's view goes on. A table with a limit has a shortlist, which `eviction` describes.
 ADMIT_AFTER, SHORTLIST, HEAP_ENTRIES, MAX_ROWS, BY_USES = range(VIEW_WORDS, VIEW_WORDS + 5)
 # While the index grows: the larger one, and the address of its progress. See `index`.

@@ -14,17 +14,18 @@ from ...core.native.intrinsics import (
 from ...core.native.jit import inlined, kernel
 from ...core.native.routines import routine
 from . import bags as batch
-from . import distinct
+from . import distinct, layers
 from .bags import MAX, SUM, divisor, id_span, table_of
 from .distinct import PADDING, marks_of, place_in_list
-from .index import find_all
+from .index import find_all, prefetch_bucket
 from .lanes import Bits, Floats, Part, blocks, parts
-from .layout import ABSENT, DTYPE, FLOAT32, INITIALISE, WEIGHTS, record
+from .layout import ABSENT, DTYPE, FLOAT32, INITIALISE, LAYERS, WEIGHTS, record
 from .row_formats import Row, lookahead, prefetch_row, row_bytes
 
 # A task that would need more for the first values of absent ids gives up, and sets this word of
 # the cursor. Its caller then starts from the distinct ids.
 MOST_SPARE_BYTES, GAVE_UP = 4 << 20, 1
+_FEW_SAMPLES = 8
 
 
 def _store(values: Floats, row: int, part: Part, streamed: bool) -> None:
@@ -124,7 +125,10 @@ def _keep_larger(values: Floats, member: int, seen: int, best: Variable, winner:
 def _to_addresses(
     view: int, bags: int, ids: int, step: int, count: int, rows: int, spare: int, absent: int
 ) -> None:
-    """Turn row numbers into addresses. `spare` has a row of zeros, then room for absent rows."""
+    """Turn row numbers into addresses, which those of layers are already.
+
+    `spare` has a row of zeros, then room for absent rows.
+    """
     size, is_padded = field(view, WEIGHTS), field(bags, batch.IS_PADDED)
     keys = spare + (((absent + 1) * size + 7) & -8)
     targets, new = keys + 8 * absent, 0
@@ -137,7 +141,7 @@ def _to_addresses(
             set_field(targets, new, spare + (new + 1) * size)
             set_field(rows, i, spare + (new + 1) * size)
             new += 1
-        else:
+        elif not field(view, LAYERS):
             set_field(rows, i, record(view, WEIGHTS, row))
     run(field(view, INITIALISE), view, new, keys, targets, False)
 
@@ -157,16 +161,27 @@ def pool(
     by_feature: bool,
     out: int,
     winners: int,
+    has_layers: bool | None,
 ) -> None:
     """Fill `out`, float32 [batch, features, dim], by `copy_rows` or `pool_bags` for each dtype.
 
     `sources` has each table's view. With `lists` of distinct ids, their rows have been found
     already, or if `is_fetched`, lie in order at the source. If `samples_per_task` is 0, each bag
     is a task, and `out` has a row for each id. `by_feature` swaps its first two axes.
+    `has_layers` is None if no table is mapped, and that code is then not compiled.
     """
     features, samples = field(bags, batch.FEATURES), field(bags, batch.BATCH)
     is_flat, samples_per_task = samples_per_task == 0, max(samples_per_task, 1)
     tasks = (samples + samples_per_task - 1) // samples_per_task
+    # A few ids of each table would otherwise wait for memory one table after another.
+    for feature in range(features if not lists and samples <= _FEW_SAMPLES else 0):
+        first, step, count = id_span(bags, feature, 0, samples)
+        source, ids = field(sources, table_of(sharing, feature)), field(bags, batch.IDS) + 8 * first
+        for i in range(min(count, _FEW_SAMPLES)):
+            if has_layers is not None and field(source, LAYERS):
+                layers.prefetch_slots(source, field(ids, i * step))
+            else:
+                prefetch_bucket(source, field(ids, i * step))
     while True:
         task = fetch_add(cursor, 1)
         if task >= tasks * features:
@@ -178,7 +193,7 @@ def pool(
         rows = malloc(8 * count)
         if not rows:
             raise MemoryError
-        own_marks = found = absent = 0
+        own_marks = found = absent = restored = 0
         is_plain = not field(bags, batch.IS_PADDED)
         if lists:
             own = field(lists, table)
@@ -192,18 +207,24 @@ def pool(
                 row = field(found, place_in_list(load_u32(own_marks + 4 * i)))
                 set_field(rows, i, row)
                 absent += row == ABSENT
+        elif has_layers is not None and field(source, LAYERS):
+            absent = layers.find_places(source, ids, 8 * step, count, rows)
+            restored = count - absent if field(field(source, LAYERS), layers.RESTORE) else 0
         else:
             absent = find_all(source, ids, 8 * step, count, rows)
         spare_bytes = 4 * dim + absent * (4 * dim + 16) + 8
-        if absent * 4 * dim > MOST_SPARE_BYTES:
+        if (absent + restored) * 4 * dim > MOST_SPARE_BYTES:
             set_field(cursor, GAVE_UP, 1)
             free(rows)
             return
-        spare = malloc(spare_bytes)
+        spare = malloc(spare_bytes + restored * 4 * dim)
         if not spare:
             free(rows)
             raise MemoryError
         zero_bytes(spare, 4 * dim)
+        if has_layers is not None and not lists and field(source, LAYERS):
+            layers.to_rows(source, count, rows, spare + spare_bytes)
+            is_plain = False
         if is_fetched:
             for i in range(count):
                 id_mark = load_u32(own_marks + 4 * i)

@@ -15,7 +15,7 @@ from ...core.memory.headroom import require_memory
 from ...core.native.arrays import Block, Packed, Words, address, packed
 from ..kernels import eviction, layout
 from ..kernels.index import move_buckets
-from ..kernels.initial import INITS, add_routines
+from ..kernels.initial import describe_rows
 from ..options import TableOptions
 from ..remembered import forget_all
 from .journal import Journal, Mark
@@ -89,6 +89,8 @@ class Plane:
 class View:
     """One generation of a table's memory. Whoever holds it keeps that memory mapped."""
 
+    is_layered = False
+
     options: TableOptions
     state_width: int
     generation: int
@@ -120,14 +122,10 @@ class View:
         words[layout.INDEX] = address(self.index)
         words[layout.INDEX_BITS] = _index_bits(self.index)
         words[layout.CAPACITY] = _rows_in(len(self.tags.segments))
-        words[layout.DIM] = self.options.dim
         words[layout.STATE_WIDTH] = self.state_width
-        words[layout.SEED] = self.options.seed
-        words[layout.INIT] = INITS.index(self.options.init)
-        words[layout.INIT_SCALE :].view(np.float32)[0] = self.options.init_scale
-        words[layout.DTYPE] = dtype = layout.DTYPES.index(self.options.dtype)
         words[layout.STORAGE] = self.storage
-        add_routines(words)
+        options, dtype = self.options, layout.DTYPES.index(self.options.dtype)
+        describe_rows(words, options.dim, dtype, options.init, options.init_scale, options.seed)
         self.usage.describe(words, layout.USAGE)
         self.counts.describe(words, layout.COUNTS)
         words[layout.MAX_NORM :].view(np.float32)[0] = self.options.max_norm or 0

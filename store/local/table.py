@@ -103,6 +103,12 @@ class ShardTable:
             found: NDArray[np.bool_] = find(self.view, ids) != layout.ABSENT
         return found.reshape(ids.shape)
 
+    def counts(self, ids: Words) -> Words:
+        return counts_of(self.view, find(self.view, ids))
+
+    def storage_to_sample(self) -> Storage:
+        return self.storage
+
     @reports_out_of_memory
     def update(
         self,

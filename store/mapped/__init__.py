@@ -1,0 +1,1 @@
+"""The kind of table that reads an export's files in place."""
