@@ -28,7 +28,15 @@ from ..tracing.context import refuse_in_trace
 from .matching import Match, TableOutline
 from .optimizer_matching import OptimizerMatch
 from .rank_files import hand_out, rank_file
-from .rank_state import OUTSIDE, MoreTables, RankState, State, join_if_collective, tables_by_key
+from .rank_state import (
+    OUTSIDE,
+    MoreTables,
+    RankState,
+    State,
+    join_if_collective,
+    named_tables,
+    tables_by_key,
+)
 from .renaming import Rename, check_rename
 from .trees import unflatten
 
@@ -120,7 +128,8 @@ class _Load:
     ) -> None:
         self._path, self._resources = check_folder("a checkpoint's path", path), resources
         self._state = RankState(model, optimizers)
-        self._tables = tables_by_key(self._state, tables)
+        named = named_tables(tables)
+        self._tables, self._asked_for = tables_by_key(self._state, named), dict(named)
         self._is_strict, self._rename = bool(strict), check_rename(rename)
         self._is_exact = self._is_strict and not self._rename
         self._files: list[Tensors] = []
@@ -168,7 +177,9 @@ class _Load:
         """The saved state under the model's names. Raises a ValueError if it does not fit."""
         if self._is_exact:
             self._state.check(saved)
-        match = Match(self._state, self._tables, saved, tables, self._rename, self._is_strict)
+        match = Match(
+            self._state, self._tables, self._asked_for, saved, tables, self._rename, self._is_strict
+        )
         optimizers = OptimizerMatch(self._state, self._tables, saved, match).states()
         self._sources, self._differences = match.sources, match.describe()
         if self._is_strict and self._differences:

@@ -1,7 +1,7 @@
 """Pairs a checkpoint's weights and tables with those of a model that may have changed."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, TypedDict
 
 import torch
@@ -9,6 +9,7 @@ import torch
 from ..table import Table
 from .rank_state import OUTSIDE, RankState, State, other_paths
 from .renaming import Rename, Renaming
+from .ties import have_one_value, tied_weights
 
 MISSING, LEFT_OVER, OTHER_SHAPE = "missing", "left over", "of another shape"
 _MOVED = "features in new places, which matters to layers that read them by position"
@@ -37,18 +38,26 @@ class Match:
         self,
         state: RankState,
         tables: Mapping[str, Table],
+        asked_for: Mapping[str, Table],
         saved: State,
         saved_tables: Mapping[str, TableOutline],
         rename: Rename,
         strict: bool,
     ) -> None:
+        """`asked_for` has the caller's `tables`, by the keys that they have outside a model."""
         self.own, self.is_strict, self.is_renamed = state.read(), strict, bool(rename)
         self.differences: dict[str, list[str]] = defaultdict(list)
         others = other_paths(state.model, tables)
         paths = {key: [key, *others.get(key, [])] for key in tables}
         owners = {path: key for key, each in saved_tables.items() for path in each["paths"]}
         own_paths = [*self.own["model"], *(path for each in paths.values() for path in each)]
-        self.renaming = Renaming(rename, [*saved["model"], *owners], dict.fromkeys(own_paths))
+        features = _feature_names(owners, saved["module_versions"])
+        saved_paths = [*saved["model"], *owners]
+        self.renaming = Renaming(rename, saved_paths, dict.fromkeys(own_paths), features)
+        owners = self.renaming.of_keys(owners)
+        for key, table in tables.items():
+            outside = [e for e in asked_for if asked_for[e] is table and e not in tables]
+            _refuse_joined_tables([*paths[key], *outside], owners)
         if strict and not rename:
             self.sources = {key: key for key in tables}
             for key in filter(saved_tables.__contains__, tables):
@@ -72,14 +81,9 @@ class Match:
         saved: Mapping[str, TableOutline],
         owners: Mapping[str, str],
     ) -> dict[str, str]:
-        owners, sources, met = self.renaming.of_keys(owners), {}, set()
+        sources, met = {}, set()
         for key, table in tables.items():
             found = {owners[path]: path for path in paths[key] if path in owners}
-            if len(found) > 1:
-                raise ValueError(
-                    f"{list(found.values())} share a table in the model, but were saved with "
-                    "different ones; rename all but one of them to None"
-                )
             source = next(iter(found), None)
             if source is None or (self.is_strict and source in met):
                 self.differences[MISSING].append(key)
@@ -98,8 +102,13 @@ class Match:
             self._match_counts(key, table, saved[source])
         for source in dict.fromkeys(owners.values()):
             if source not in met and not source.startswith(OUTSIDE):
-                self.differences[LEFT_OVER].append(source)
+                kept = (path for path in saved[source]["paths"] if self.renaming(path) is not None)
+                self._leave_over(next(kept))
         return sources
+
+    def _leave_over(self, old: str) -> None:
+        new = self.renaming(old)
+        self.differences[LEFT_OVER].append(old if new == old else f"{old} (renamed to {new})")
 
     def _match_counts(self, key: str, table: Table, saved: TableOutline) -> None:
         if (counts := table._handle.gradient.is_counted) != saved["count"]:
@@ -112,10 +121,12 @@ class Match:
         # Some modules resize their buffers as they load them, but most would refuse.
         if not self.is_strict:
             fixed |= {key for key, _ in model.named_buffers(remove_duplicate=False)}
-        given = {}
+        ties, given = tied_weights(model), {}
+        found = set(olds).union(*(group for group in ties if any(key in olds for key in group)))
         for key, value in own.items():
-            if key not in olds:
+            if key not in found:
                 self.differences[MISSING].append(key)
+            if key not in olds:
                 continue
             shape = getattr(saved[olds[key]], "shape", ())
             if key in fixed and not is_lazy(value) and shape != value.shape:
@@ -125,7 +136,13 @@ class Match:
                 given[key] = saved[olds[key]]
         for key in olds:
             if key not in own:
-                self.differences[LEFT_OVER].append(olds[key])
+                self._leave_over(olds[key])
+        for group in ties:
+            if not have_one_value(group, given):
+                raise ValueError(
+                    f"{[olds[key] for key in group if key in given]} are tied in the model, but "
+                    "were saved with different values; rename all but one of them to None"
+                )
         self.loaded = set(given)
         # A module's loading hooks may count on all of its keys.
         self.weights = {key: each for key, each in own.items() if not is_lazy(each)} | given
@@ -143,9 +160,30 @@ class Match:
 
     def _match_features(self, old: str, new: str, notes: dict[str, Any], own: list[str]) -> None:
         """A collection warns of moved features by itself, which would be a second warning."""
-        before, after = (f"{path}.tables.".removeprefix(".") for path in (old, new))
+        before, after = _features_of(old), _features_of(new)
         saved = [(self.renaming(before + e) or "").removeprefix(after) for e in notes["features"]]
         notes["features"] = saved if self.is_strict else own
         for place, name in enumerate(own):
             if not self.is_strict and name in saved and saved.index(name) != place:
                 self.differences[_MOVED].append(after + name)
+
+
+def _features_of(module: str) -> str:
+    """The start of the paths of a module's features."""
+    return f"{module}.tables.".removeprefix(".")
+
+
+def _feature_names(tables: Collection[str], modules: Collection[str]) -> dict[str, str]:
+    """By the paths of those tables that belong to features."""
+    # A model may also have a submodule that is called `tables`.
+    starts = [start for start in map(_features_of, modules) if start[:-1] not in modules]
+    return {e: e.removeprefix(start) for start in starts for e in tables if e.startswith(start)}
+
+
+def _refuse_joined_tables(sharers: list[str], owners: Mapping[str, str]) -> None:
+    found = {owners[path]: path for path in sharers if path in owners}
+    if len(found) > 1:
+        raise ValueError(
+            f"{list(found.values())} share a table in the model, but were saved with "
+            "different ones; rename all but one of them to None"
+        )

@@ -84,7 +84,7 @@ class OptimizerMatch:
             by_key = {key: place for place, (key,) in enumerate(saved)}
             return [by_key.get(match.sources.get(key)) for (key,) in own]
         by_key = {match.renaming(key): place for place, keys in enumerate(saved) for key in keys}
-        # Of weights that are now tied, the last one's value holds.
+        # Weights that are now tied were saved with one value, and the last one's state holds.
         places = [next((by_key[k] for k in reversed(keys) if k in by_key), None) for keys in own]
         if match.is_strict and _sizes(self._own[name]) == _sizes(self._saved[name]):
             # Parameters outside the model have only their places, as in any strict load.

@@ -163,19 +163,28 @@ def _set_random_state(state: State) -> None:
         torch.cuda.set_rng_state(state["cuda"])
 
 
-def tables_by_key(state: RankState, more: MoreTables) -> dict[str, Table]:
-    keys = {table: use.path for table, use in tables_in(state.model).items()}
-    if isinstance(state.model, OneTableModule):
-        keys[state.model.table] = "table"
+def named_tables(more: MoreTables) -> list[tuple[str, Table]]:
+    """Each under the key that it has if it is outside the model."""
     listed = list(more) if isinstance(more, Iterable) else [more]
     named = list(more.items()) if isinstance(more, Mapping) else [(None, each) for each in listed]
-    for optimizer in state.optimizers.values():
-        if isinstance(optimizer, SparseOptimizer):
-            named += [(None, table) for table in optimizer._all_tables()]
+    found = []
     for name, table in named:
         if not isinstance(table, Table):
             raise InvalidArgumentError(f"tables must hold only Tables, got {table!r:.100}")
-        keys.setdefault(table, f"{OUTSIDE}{table.name if name is None else name}")
+        found.append((f"{OUTSIDE}{table.name if name is None else name}", table))
+    return found
+
+
+def tables_by_key(state: RankState, more: Iterable[tuple[str, Table]]) -> dict[str, Table]:
+    keys = {table: use.path for table, use in tables_in(state.model).items()}
+    if isinstance(state.model, OneTableModule):
+        keys[state.model.table] = "table"
+    named = list(more)
+    for optimizer in state.optimizers.values():
+        if isinstance(optimizer, SparseOptimizer):
+            named += named_tables(optimizer._all_tables())
+    for key, table in named:
+        keys.setdefault(table, key)
     tables: dict[str, Table] = {}
     for table, key in keys.items():
         if tables.setdefault(key, table) is not table:

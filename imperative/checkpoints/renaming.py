@@ -23,19 +23,33 @@ def check_rename(rename: Rename | None) -> Rename:
 
 class Renaming:
     """An old name stands for the start of paths if any saved path starts so, and else for inner
-    parts. All apply at once, so two names can be swapped. Of two at one place the longer holds."""
+    parts. All apply at once, so two names can be swapped. Of two at one place the longer holds.
+    A feature's name is one part, even if it has dots."""
 
-    def __init__(self, rename: Rename, saved: Collection[str], own: Collection[str]) -> None:
-        """Raises a ValueError for a name that leads from or to nowhere."""
-        self._rename = rename
-        self._leading = {old for old in rename if any(_starts(path, old) for path in saved)}
+    def __init__(
+        self,
+        rename: Rename,
+        saved: Collection[str],
+        own: Collection[str],
+        features: Mapping[str, str],
+    ) -> None:
+        """Raises a ValueError for a name that leads from or to nowhere.
+
+        `features` has the name of the feature with which a saved path ends.
+        """
+        self._rename, self._features = rename, features
+        self._leading = {
+            old for old in rename if any(_starts(e, old, features.get(e, "")) for e in saved)
+        }
         results: dict[str, list[str | None]] = {old: [] for old in rename}
         for new, used in map(self._apply, saved):
             for old in used:
                 results[old].append(new)
         for old, paths in results.items():
             if not paths:
-                parts = {part for path in saved for part in (path, *path.split("."))}
+                parts = {*saved, *features.values()}
+                for path in saved:
+                    parts.update(path.removesuffix(features.get(path, "")).split("."))
                 raise ValueError(
                     f"rename has {old!r}{suggestion(old, sorted(parts))}, which applies to none of "
                     f"its weights and tables: {list(saved)!r:.500}"
@@ -63,13 +77,13 @@ class Renaming:
 
     def _apply(self, path: str) -> tuple[str | None, list[str]]:
         """The new path, and the old names that had a part in it."""
-        rest, used = path, []
+        rest, used, feature = path, [], self._features.get(path, "")
         parts: list[str | None] = []
         while rest or not parts:
             olds = [old for old in self._rename if (old in self._leading) == (not parts)]
-            old = max((old for old in olds if _starts(rest, old)), key=len, default=None)
+            old = max((old for old in olds if _starts(rest, old, feature)), key=len, default=None)
             if old is None:
-                part, _, rest = rest.partition(".")
+                part, _, rest = (rest, "", "") if rest == feature else rest.partition(".")
                 parts.append(part)
             else:
                 parts.append(self._rename[old])
@@ -80,6 +94,9 @@ class Renaming:
         return ".".join(filter(None, parts)) if used else path, used
 
 
-def _starts(path: str, start: str) -> bool:
-    """The empty name stands for the whole model."""
-    return f"{path}.".startswith(f"{start}.") if start else not path.startswith(OUTSIDE)
+def _starts(path: str, start: str, feature: str) -> bool:
+    """The empty name stands for the whole model. The path ends with the name `feature`."""
+    if not start:
+        return not path.startswith(OUTSIDE)
+    splits_feature = 0 < len(path) - len(start) <= len(feature)
+    return f"{path}.".startswith(f"{start}.") and not splits_feature

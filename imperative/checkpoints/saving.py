@@ -22,6 +22,7 @@ from .rank_state import (
     RankState,
     State,
     join_if_collective,
+    named_tables,
     other_paths,
     tables_by_key,
     trained_names,
@@ -76,7 +77,7 @@ def save_checkpoint(
             "extra": _as_json(extra if current_job().rank == 0 else None),
         }
         folder = check_folder("a checkpoint's path", path)
-        found, dense = _savable(tables_by_key(state, tables)), state.read()
+        found, dense = _savable(tables_by_key(state, named_tables(tables))), state.read()
         dense["parameter_names"] = trained_names(state, found, dense["model"])
         dense["scheduled"] = state.scheduled()
         if others := other_paths(state.model, found):

@@ -382,3 +382,83 @@ def test_a_shared_table_is_left_out_under_all_of_its_names_or_none(tmp_path):
     with pytest.warns(Warning, match="missing: tables.a"):
         sl.load_checkpoint(tmp_path, new, strict=False, rename={"a": None, "b": None})
     assert len(new.tables["a"]) == 0
+
+
+def two_layers(tie=None):
+    model = ModuleDict({name: Linear(2, 2, bias=False) for name in "xy"})
+    if tie is not None:
+        model["y"].weight = tie(model["x"].weight)
+    return model
+
+
+TIES = [lambda w: w, torch.nn.Parameter, lambda w: torch.nn.Parameter(w.detach().T)]
+
+
+@pytest.mark.parametrize("tie", TIES, ids=["same", "alias", "transposed"])
+@pytest.mark.parametrize("strict", [True, False])
+def test_weights_that_are_now_tied_must_have_one_saved_value(tmp_path, tie, strict):
+    old, new = two_layers(), two_layers(tie)
+    before = copy.deepcopy(new.state_dict())
+    sl.save_checkpoint(tmp_path, old)
+    for rename in (None, {"x": "y", "y": "x"}):
+        with pytest.raises(sl.CheckpointError, match="tied in the model.*to None"):
+            sl.load_checkpoint(tmp_path, new, strict=strict, rename=rename)
+        assert_equal(new.state_dict(), before)
+    for kept, dropped in ("xy", "yx"):
+        sl.load_checkpoint(tmp_path, new, strict=strict, rename={dropped: None})
+        assert_equal(new[kept].weight, old[kept].weight)
+
+    old = two_layers(tie)
+    old["x"].weight.data[0, 1] = torch.nan
+    sl.save_checkpoint(tmp_path, old)
+    sl.load_checkpoint(tmp_path, new, strict=strict)
+    assert_equal(new["y"].weight.nan_to_num(7), old["y"].weight.nan_to_num(7))
+
+
+def test_a_buffer_that_is_now_shared_must_have_one_saved_value(tmp_path):
+    old = ModuleDict({name: torch.nn.BatchNorm1d(2) for name in "xy"})
+    layer = torch.nn.BatchNorm1d(2)
+    sl.save_checkpoint(tmp_path, old)
+    sl.load_checkpoint(tmp_path, ModuleDict({"x": layer, "y": layer}))
+    old["x"].num_batches_tracked += 1
+    sl.save_checkpoint(tmp_path, old)
+    with pytest.raises(sl.CheckpointError, match="y.num_batches_tracked'. are tied"):
+        sl.load_checkpoint(tmp_path, ModuleDict({"x": layer, "y": layer}))
+
+
+@pytest.mark.parametrize("strict", [True, False])
+def test_tables_that_are_now_shared_are_refused_though_all_keys_fit(tmp_path, strict):
+    outside = sl.Store().create_table("users", 2)
+    old = sl.EmbeddingDict(sharing(a="t", b="u", c="t"))
+    old.tables["b"].put([1], torch.ones(1, 2))
+    sl.save_checkpoint(tmp_path, old, tables=[outside])
+    new = sl.EmbeddingDict(sharing(a="t", b="u", c="u"))
+    with pytest.raises(sl.CheckpointError, match="'tables.b', 'tables.c'. share a table"):
+        sl.load_checkpoint(tmp_path, new, strict=strict)
+    assert len(new.tables["b"]) == 0
+    with pytest.raises(sl.CheckpointError, match="'tables.c', '@users'. share a table"):
+        sl.load_checkpoint(tmp_path, old, tables={"users": old.tables["a"]}, strict=strict)
+
+
+def test_a_features_name_is_renamed_whole_even_if_it_has_dots(tmp_path):
+    old = saved(tmp_path, {name: sl.Feature(2) for name in ("user", "age", "user.age")})
+    for rename in (
+        {"user": "buyer"},
+        {"age": "years"},
+        {"user.age": "user.years"},
+        {"sparse.tables.user": "sparse.tables.buyer"},
+    ):
+        names = {k.split("tables.")[-1]: v.split("tables.")[-1] for k, v in rename.items()}
+        new = Job({names.get(name, name): sl.Feature(2) for name in old.tables}, seed=1)
+        assert not new.load(tmp_path, rename=rename)
+        for name, table in old.tables.items():
+            assert_equal(contents(new.tables[names.get(name, name)]), contents(table))
+
+
+def test_what_is_left_over_is_listed_with_its_new_name_too(tmp_path):
+    sl.save_checkpoint(
+        tmp_path, ModuleDict({"old": sl.EmbeddingDict(sharing(a="a", b="t", c="t"))})
+    )
+    new = ModuleDict({"new": sl.EmbeddingDict(sharing(a="a"))})
+    found = warning_of(tmp_path, new, rename={"old": "new", "b": None})
+    assert found == "left over: old.tables.c (renamed to new.tables.c)"
