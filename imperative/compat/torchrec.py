@@ -35,24 +35,12 @@ class _Converted(EmbeddingDict):
                 memo[weight] = _table_of(config, weight)
             mode = None if weighted is None else config.pooling.name.lower()
             padding_id = weights[config.name].padding_idx
-            if (
-                mode is None
-                and padding_id is not None
-                and not weight.is_meta
-                and weight[padding_id].any()
-            ):
-                raise InvalidArgumentError(f"the padding row of {config.name!r} must be zeros")
             for source in config.feature_names:
                 name = source if uses[source] == 1 else f"{source}@{config.name}"
                 options: dict[str, Any] = {"mode": mode, "weighted": bool(weighted)}
                 options["padding_id"] = padding_id
                 features[name] = Feature(config.embedding_dim, table=memo[weight], **options)
                 sources[name], firsts[config.name] = source, name
-        if len({each.requires_grad for each in parameters}) > 1:
-            raise InvalidArgumentError(
-                "a collection is frozen as a whole, and this one has frozen and trained tables; "
-                "split it in two"
-            )
         first = parameters[0]
         super().__init__(features, device="cpu" if first.is_meta else first.device)
         self.requires_grad_(first.requires_grad)
@@ -151,50 +139,66 @@ def _table_of(config: Any, weight: torch.Tensor) -> Table:
         )
     dtype = _HALVES.get(weight.dtype, "float32")
     options = {"init": "uniform", "init_scale": bound, "dtype": dtype}
-    table = private_table(config.name, config.embedding_dim, **options)
+    return private_table(config.name, config.embedding_dim, **options)
+
+
+def _copy_rows(weight: torch.Tensor, table: Table) -> None:
     for start in range(0, 0 if weight.is_meta else len(weight), _ROWS_AT_ONCE):
         rows = weight.detach()[start : start + _ROWS_AT_ONCE]
         table.put(torch.arange(start, start + len(rows), device="cpu"), rows)
-    return table
 
 
-def _replacement(module: torch.nn.Module, memo: dict[Any, Any]) -> torch.nn.Module | None:
+def _checked_weights(collection: Any) -> dict[torch.Tensor, str]:
+    """Each weight with its table's name. Raises if a conversion would lose something."""
     from torchrec import EmbeddingBagCollection, EmbeddingCollection
 
-    converted: _Converted
-    for kind in (EmbeddingBagCollection, EmbeddingCollection):
-        if isinstance(module, kind) and type(module).forward is not kind.forward:
-            raise InvalidArgumentError(
-                f"{type(module).__name__} has a forward of its own, which would be lost; let it "
-                f"hold an {kind.__name__} instead of deriving from one"
-            )
-    if isinstance(module, EmbeddingBagCollection):
-        configs, weighted = module.embedding_bag_configs(), module.is_weighted()
-        converted = ConvertedBagCollection(configs, module.embedding_bags, memo, weighted)
-    elif isinstance(module, EmbeddingCollection):
-        converted = ConvertedCollection(module.embedding_configs(), module.embeddings, memo, None)
-        converted._need_indices = module.need_indices()
-    else:
-        return None
-    holder = module.embeddings if isinstance(module, EmbeddingCollection) else module.embedding_bags
-    if len(module.state_dict()) > len(holder) or any(map(has_call_hooks, module.modules())):
+    pools = isinstance(collection, EmbeddingBagCollection)
+    kind = EmbeddingBagCollection if pools else EmbeddingCollection
+    holder = collection.embedding_bags if pools else collection.embeddings
+    if type(collection).forward is not kind.forward:
         raise InvalidArgumentError(
-            f"this {type(module).__name__} has hooks, or weights beside its tables, which would be "
-            "lost; move them to a module around it, or register the hooks afterwards"
+            f"{type(collection).__name__} has a forward of its own, which would be lost; let it "
+            f"hold an {kind.__name__} instead of deriving from one"
         )
-    return converted.train(module.training)
+    if len(collection.state_dict()) > len(holder) or any(map(has_call_hooks, collection.modules())):
+        raise InvalidArgumentError(
+            f"this {type(collection).__name__} has hooks, or weights beside its tables, which "
+            "would be lost; move them to a module around it, or register the hooks afterwards"
+        )
+    if len({each.weight.requires_grad for each in holder.values()}) > 1:
+        raise InvalidArgumentError(
+            "a collection is frozen as a whole, and this one has frozen and trained tables; "
+            "split it in two"
+        )
+    for name, each in holder.items():
+        has_padding_row = not pools and each.padding_idx is not None and not each.weight.is_meta
+        if has_padding_row and each.weight[each.padding_idx].any():
+            raise InvalidArgumentError(f"the padding row of {name!r} must be zeros")
+    return {each.weight: name for name, each in holder.items()}
 
 
-def _refuse_ties(model: torch.nn.Module, replaced: list[Any], tables: dict[Any, Any]) -> None:
+def _refuse_ties(model: torch.nn.Module, replaced: list[Any], names: dict[Any, str]) -> None:
     inside = tuple(
         f"{p}." * bool(p) for p, e in model.named_modules(remove_duplicate=False) if e in replaced
     )
     for path, weight in model.named_parameters(remove_duplicate=False):
-        if weight in tables and not path.startswith(inside):
+        if weight in names and not path.startswith(inside):
             raise InvalidArgumentError(
-                f"{path!r} is tied to the table {tables[weight].name!r}, whose rows will be no "
+                f"{path!r} is tied to the table {names[weight]!r}, whose rows will be no "
                 "tensor; look the items up in the collection, and rank them with table.topk"
             )
+
+
+def _replacement(collection: Any, memo: dict[Any, Any]) -> torch.nn.Module:
+    """Its tables are still empty."""
+    from torchrec import EmbeddingBagCollection
+
+    if isinstance(collection, EmbeddingBagCollection):
+        configs, weighted = collection.embedding_bag_configs(), collection.is_weighted()
+        return ConvertedBagCollection(configs, collection.embedding_bags, memo, weighted)
+    new = ConvertedCollection(collection.embedding_configs(), collection.embeddings, memo, None)
+    new._need_indices = collection.need_indices()
+    return new
 
 
 def from_torchrec(module: torch.nn.Module) -> torch.nn.Module:
@@ -215,16 +219,23 @@ def from_torchrec(module: torch.nn.Module) -> torch.nn.Module:
     """
     if not isinstance(module, torch.nn.Module):
         raise InvalidArgumentError(f"from_torchrec needs a torch.nn.Module, got {module!r:.100}")
-    tables: dict[Any, Any] = {}
-    new = {each: _replacement(each, tables) for each in module.modules()}
-    if not any(each is not None for each in new.values()):
+    from torchrec import EmbeddingBagCollection, EmbeddingCollection
+
+    kinds = EmbeddingBagCollection, EmbeddingCollection
+    collections = [each for each in module.modules() if isinstance(each, kinds)]
+    if not collections:
         raise InvalidArgumentError(
             "found no EmbeddingBagCollection or EmbeddingCollection of TorchRec; convert the model "
             "before DistributedModelParallel or quantization, and only once"
         )
-    _refuse_ties(module, [each for each in new if new[each] is not None], tables)
+    names = {w: name for each in collections for w, name in _checked_weights(each).items()}
+    _refuse_ties(module, collections, names)
+    tables: dict[Any, Any] = {}
+    new = {each: _replacement(each, tables).train(each.training) for each in collections}
+    for weight, table in tables.items():
+        _copy_rows(weight, table)
     for path, child in list(module.named_modules(remove_duplicate=False)):
-        if (replacement := new[child]) is not None:
+        if (replacement := new.get(child)) is not None:
             if not path:
                 return replacement
             module.set_submodule(path, replacement)

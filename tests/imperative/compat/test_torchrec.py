@@ -139,9 +139,17 @@ def test_what_a_conversion_would_lose_is_refused():
     tied[1].weight = tied[0].embeddings["first"].weight
     hooked.register_forward_hook(lambda *_: None)
     extended.scale = torch.nn.Parameter(torch.ones(1))
-    for module, message in [(tied, "'1.weight' is tied"), (hooked, "hooks"), (extended, "beside")]:
-        with refused(message):
-            sl.from_torchrec(module)
+    for module, message in [(tied, "1.weight' is tied"), (hooked, "hooks"), (extended, "beside")]:
+        model = torch.nn.ModuleDict({"fit": bags(), "unfit": module})
+        before, random_state = list(model.modules()), torch.get_rng_state()
+        with refused(message), sl.profile() as profile:
+            sl.from_torchrec(model)
+        assert "TablePut" not in str(profile)
+        assert list(model.modules()) == before
+        assert_equal(torch.get_rng_state(), random_state)  # each new table draws a seed
+    with sl.profile() as profile:
+        sl.from_torchrec(bags())
+    assert "TablePut" in str(profile)
     config = torchrec.EmbeddingBagConfig(3, 4, "t", weight_init_min=0.0, feature_names=["a"])
     with pytest.warns(RuntimeWarning, match="not as its config says"):
         sl.from_torchrec(torchrec.EmbeddingBagCollection([config], device=torch.device("meta")))
