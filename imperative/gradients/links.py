@@ -16,7 +16,7 @@ from ...ops.optim.clipping import (
     GradientNorms,
     GradientRows,
     ScaleGradients,
-    is_counted,
+    claim_measurement,
 )
 from ...ops.optim.sparse_step import DiscardGradients
 from ..distributed.sharded_tensors import gathered
@@ -128,7 +128,7 @@ class Link:
         if not may_be_part and any(map(is_joint, self.tables)):
             return None
         route = 0 if self.is_strict else self.route
-        counted = [table for table in self.tables if is_counted(table._handle, route)]
+        counted = [table for table in self.tables if claim_measurement(table._handle, route)]
         parts = [apply(GradientRows(table._reference))[1].flatten() for table in counted]
         return torch.cat(parts) if any(map(len, parts)) else torch.zeros(1, device="cpu")
 
@@ -147,7 +147,7 @@ def norms(links: Sequence[Link], norm_type: float, is_alone: bool) -> list[torch
     if joint:
         shared = together.norms(joint, norm_type, each=True)
         for table, norm in zip(joint, shared.unbind(), strict=True):
-            found[table] = norm if is_counted(table._handle, route) else norm * 0
+            found[table] = norm if claim_measurement(table._handle, route) else norm * 0
     if local:
         (own,) = apply(GradientNorms(references(local), norm_type, route))
         found.update(zip(local, own.unbind(), strict=True))

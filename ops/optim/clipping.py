@@ -71,15 +71,18 @@ class ClampGradients(OpDef):
             )
 
 
-def is_counted(handle: TableHandle, route: int) -> bool:
-    """Routes below 0 are those of clipping, which does not go by what logging has measured."""
+def claim_measurement(handle: TableHandle, route: int) -> bool:
+    """Whether the gradient is measured through this route. The first route to ask gets it.
+
+    Routes below 0 are those of clipping, which does not go by what logging has measured.
+    """
     return not route or handle.gradient.notes.measured_through.setdefault(route < 0, route) == route
 
 
 def _norm(handle: TableHandle, op: GradientNorms) -> float:
     with handle.lock:
         gradient = handle.gradient
-        if len(gradient) == 0 or not is_counted(handle, op.route):
+        if len(gradient) == 0 or not claim_measurement(handle, op.route):
             return 0.0
         norm = float(torch.linalg.vector_norm(torch.from_numpy(gradient.sums), op.norm_type))
         return norm * abs(gradient.true_factor) if np.isfinite(norm) else norm
