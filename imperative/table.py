@@ -11,6 +11,7 @@ from ..core.dispatch import apply
 from ..core.errors import CheckpointError, InvalidArgumentError, PeerLostError
 from ..core.limits import MAX_IDS_PER_CALL
 from ..core.process.locks import fork_safe_lock, locked
+from ..core.torch_private.compiler import hidden_from_compile
 from ..ops import TableContains, TableErase, TableLookup, TablePut, TableUpdate
 from ..ops.support.gpu_lookup import cache_stats
 from ..ops.support.tensors import expect
@@ -213,7 +214,8 @@ class Table:
         Args:
             n: How many.
             power: 0 is uniform over the rows, and needs no counts.
-            generator: By default torch's own for the CPU. The results are on its device.
+            generator: By default torch's own for the CPU. The results are on its device. With
+                one, `torch.compile` must break its graph.
 
         Returns:
             The ids, and the logarithm of each one's probability in a single draw.
@@ -229,9 +231,18 @@ class Table:
         """
         op = TableSample(self._reference, power)
         n = n if isinstance(n, torch.SymInt) else check_int("n", n, 0, MAX_IDS_PER_CALL)
-        device = "cpu" if generator is None else generator.device
-        options = {} if generator is None else {"generator": generator}
-        ids, logarithms = apply(op, torch.rand(n, dtype=torch.float64, device=device, **options))  # type: ignore[call-overload]
+        if generator is None and torch.compiler.is_dynamo_compiling():
+            # Not `rand`, to which Inductor gives 24 bits: too few to reach each of millions of ids.
+            fractions = torch.randint(2**53, (n,), device="cpu").double() / 2**53
+            ids, logarithms = torch.ops.sparseloom.table_sample(
+                self._handle.key, fractions, op.power
+            )
+            return ids, logarithms
+        if generator is None:
+            fractions = torch.rand(n, dtype=torch.float64, device="cpu")
+        else:
+            fractions = _generator_needs_a_graph_break(n, generator)
+        ids, logarithms = apply(op, fractions)
         return ids, logarithms
 
     def log_probabilities(self, ids: Data, *, power: float = 0.75) -> torch.Tensor:
@@ -247,7 +258,12 @@ class Table:
         Raises:
             InvalidArgumentError: `power` is above 0, and the table does not count.
         """
-        found: torch.Tensor = apply(TableLogProbabilities(self._reference, power), as_ids(ids))[0]
+        op, ids = TableLogProbabilities(self._reference, power), as_ids(ids)
+        found: torch.Tensor = (
+            torch.ops.sparseloom.table_log_probabilities(self._handle.key, ids, op.power)
+            if torch.compiler.is_dynamo_compiling()
+            else apply(op, ids)[0]
+        )
         return found
 
     def topk(
@@ -421,6 +437,12 @@ def table_for(handle: TableHandle) -> Table:
 
 def draw_seed() -> int:
     return int(torch.randint(-(2**63), 2**63 - 1, (), device="cpu"))
+
+
+@hidden_from_compile
+def _generator_needs_a_graph_break(n: Any, generator: torch.Generator) -> torch.Tensor:
+    """Draws n numbers below 1. With `fullgraph=True`, torch's error shows this function's name."""
+    return torch.rand(n, dtype=torch.float64, device=generator.device, generator=generator)
 
 
 def private_table(name: str, dim: int, **options: Any) -> Table:

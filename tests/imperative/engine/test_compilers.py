@@ -89,3 +89,26 @@ def test_a_compiled_step_applies_each_update_once():
         return rows
 
     assert [step(torch.tensor([5])).item() for _ in range(3)] == [0, -1, -2]
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("use", ["dropped", "returned", "times zero"])
+def test_an_unused_feature_is_trained_exactly_when_torchs_own_embedding_is(use, is_compiled):
+    ours = sl.EmbeddingDict({name: sl.Feature(2, count=True) for name in "ab"})
+    theirs, ids = torch.nn.Embedding(3, 2, sparse=True), torch.tensor([1])
+    optimizer = sl.SparseAdam(ours, lr=0.1)
+    ours.tables["a"].put(ids, torch.ones(1, 2))
+
+    def forward(ids):
+        found, own = ours({"a": ids, "b": ids}), theirs(ids)
+        # Were this to break the graph, the dropped feature would be one of its outputs.
+        loss = found["a"].sum() + ours.tables["a"].sample(2, power=0)[1].sum()
+        return (loss,) if use == "dropped" else (loss, found["b"], own)
+
+    loss, *rest = (torch.compile(forward, backend="aot_eager") if is_compiled else forward)(ids)
+    (loss + 0 * sum(rest).sum() if use == "times zero" else loss).backward()
+    optimizer.step()
+    has_gradient = theirs.weight.grad is not None
+    assert ours.tables["b"].counts(ids).item() == len(ours.tables["b"]) == has_gradient
+    if use != "returned" or not is_compiled:  # where torch makes up a gradient of zeros
+        assert has_gradient == (use == "times zero")

@@ -126,3 +126,35 @@ def test_what_cannot_be_sampled(store):
         with refused(message, counted):
             counted.sample(n, power=power)
     assert [each.tolist() for each in counted.sample(0)] == [[], []]
+
+
+def test_a_compiled_graph_draws_afresh_what_eager_code_draws():
+    table = sl.Embedding(2, count=True).table
+    count(table, [1, 2, 2, *range(100)])
+
+    def draw(batch, power):
+        first, second = table.sample(len(batch), power=power), table.sample(9)
+        return *first, *second, table.log_probabilities(batch, power=power)
+
+    def run(function):
+        torch.manual_seed(3)
+        return [function(torch.arange(n), p) for n, p in [(8, 0.5), (8, 0.5), (5, 0.5), (6, 0.0)]]
+
+    compiled = torch.compile(draw, backend="aot_eager", fullgraph=True)
+    found = run(compiled)
+    assert not found[0][0].equal(found[1][0])
+    assert_equal(found, run(draw))
+    count(table, [200] * 50)
+    assert_equal(run(compiled), run(draw))
+
+
+def test_a_generator_breaks_a_compiled_graph():
+    table, generator = sl.Embedding(2, count=True).table, seeded()
+    count(table, list(range(100)))
+
+    def draw():
+        return table.sample(9, generator=generator)
+
+    with pytest.raises(RuntimeError, match="generator_needs_a_graph_break"):
+        torch.compile(draw, backend="aot_eager", fullgraph=True)()
+    assert_equal(torch.compile(draw, backend="aot_eager")(), table.sample(9, generator=seeded()))
