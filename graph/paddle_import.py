@@ -54,6 +54,7 @@ class _Scope:
         self.values: dict[str, Value] = {}
         self.tables: dict[str, TableReference] = {}
         self.unread: dict[str, None] = {}  # in the order of writing
+        self.pulled_from: dict[str, list[Any]] = {}  # each `W`, by its op's ids and sizes
         for name, given in inputs.items():
             # Not isinstance: this layer cannot import `Table`.
             if isinstance(reference := getattr(given, "_reference", None), TableReference):
@@ -91,6 +92,7 @@ class _Scope:
             else:  # an input of the old op that is now a field, such as a table
                 tables = [self._table(name, variable) for variable in variables]
                 fields[name] = tables[0] if len(tables) == 1 else tables
+        self._pair_with_pull(tensors, fields)
         op = _new_op(op_class, current_fields(op_class, fields))
         written = _flat(op_class, "outputs", _variables(record, "outputs"))
         results = apply(op, *map(self.read, _flat(op_class, "inputs", tensors)))
@@ -101,6 +103,19 @@ class _Scope:
         for name, value in zip(written, results, strict=False):
             self.unread.pop(name, None)
             self.values[name], self.unread[name] = value, None
+
+    def _pair_with_pull(self, tensors: Mapping[str, list[str]], fields: dict[str, Any]) -> None:
+        """Paddle writes a push without `W`, and means the tables that its slots were read from."""
+        slots = repr((tensors.get("Ids"), fields.get("size")))
+        pulls = self.pulled_from.setdefault(slots, [])
+        if "Out@GRAD" not in tensors:
+            pulls.append(fields.get("W"))
+        elif not fields.keys() & {"W", "tables"} and any(pulls):
+            if any(each != pulls[0] for each in pulls):
+                raise InvalidArgumentError(
+                    "its slots were pulled from more than one table; name the push's own in W"
+                )
+            fields["W"] = pulls[0]
 
     def _is_dummy(self, variables: list[str], sizes: object) -> bool:
         """Whether `W` is the one parameter that Paddle adds so that the op gets a backward pass."""

@@ -105,6 +105,19 @@ def test_paddles_dummy_parameter_stands_for_the_only_table_of_each_size(table, s
     assert wide.lookup([2]).tolist() == [[-1 if size == 3 else 0] * 3]
 
 
+def test_a_push_without_w_goes_to_the_table_that_its_slots_were_pulled_from(table, store):
+    other = store.create_table("other", 2, lr=1, init="zeros")
+    slots = {"inputs": {"Ids": ["a"]}, "attrs": {"size": [2]}}
+    pull = slots | {"type": "pull_gpups_sparse", "inputs": {"W": ["w"], "Ids": ["a"]}}
+    push = slots | {"type": "push_gpups_sparse", "inputs": {"Ids": ["a"], "Out@GRAD": ["g"]}}
+    inputs = {"a": IDS, "g": torch.ones(1, 2), "w": other, "v": table}
+    sl.Graph.from_legacy([pull, push], inputs)(torch.tensor([[77]]), torch.ones(1, 2))
+    assert other.lookup([77]).tolist() == [[-1, -1]]
+    second = pull | {"inputs": {"W": ["v"], "Ids": ["a"]}}
+    with pytest.raises(sl.InvalidArgumentError, match=r"op 2 .* more than one table"):
+        sl.Graph.from_legacy([pull, second, push], inputs)
+
+
 def test_a_dummy_parameter_may_be_declared_and_fed(table):
     pull = PULL | {"inputs": {"W": ["w"], "Ids": ["a", "b"]}}
     graph = sl.Graph.from_legacy([pull], {"a": IDS, "b": IDS, "w": torch.zeros(2)})
