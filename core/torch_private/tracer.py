@@ -18,6 +18,7 @@ TorchDispatchMode: Any = _python_dispatch.TorchDispatchMode
 disable_dispatch_modes = _python_dispatch._disable_current_modes
 size_functions = functions  # torch's additions to sympy's classes
 rnn_functions: Any = torch._VF  # where the recurrent layers look up their kernels
+PACK, UNPACK = "_pack_padded_sequence", "_pad_packed_sequence"  # there, and in ATen
 # Where transformers read a mask's values to choose a faster way: an owner and a function's name.
 CAUSAL_MASK_CHECK = torch.nn.modules.transformer, "_detect_is_causal_mask"
 PADDING_MASK_CHECK = torch, "_nested_tensor_from_mask_left_aligned"

@@ -27,7 +27,7 @@ _NOT_TINY = {("ne", 0), ("ne", 1), ("gt", 0), ("gt", 1), ("ge", 0), ("ge", 1), (
 # An open-ended slice compares sizes with the largest integer.
 _UNREACHED_SIZE = 2**31 - 1
 
-_COMPARISONS = 30
+COMPARISONS = 30
 
 _Call = Callable[[list[torch.Tensor]], Any]
 _Size = tuple[int, int, int]  # an input's place, an axis and its size
@@ -81,6 +81,7 @@ def check_tiny_sizes(graph: Graph, call: _Call, tensors: Mapping[str, torch.Tens
         if is_even:
             few = [tensor[:rows] if tensor.ndim else tensor for tensor in whole]
             if difference := _lasting_difference(graph, call, few):
+                _refuse_if_unlike(graph, call, whole)
                 raise TraceError(
                     f"the model does something else for a batch of {rows} than for larger ones, "
                     "which one graph cannot; remove that special case "
@@ -92,6 +93,15 @@ def check_tiny_sizes(graph: Graph, call: _Call, tensors: Mapping[str, torch.Tens
                 special.append((place, 0, len(few[place])))
     special += _special_lengths(graph, call, whole, first_axis=int(has_batch))
     return _refusing(graph, list(dict.fromkeys(special)), list(tensors)) if special else graph
+
+
+def _refuse_if_unlike(graph: Graph, call: _Call, example: list[torch.Tensor]) -> None:
+    if difference := _lasting_difference(graph, call, example):
+        raise TraceError(
+            "the graph does not give the model's result for the example itself "
+            f"({difference.splitlines()[0]}). That happens where a fused layer of torch's, such "
+            "as a transformer's, runs under autocast; run it with autocast off"
+        )
 
 
 def _special_lengths(
@@ -139,9 +149,9 @@ def _refusing(graph: Graph, sizes: list[_Size], labels: Sequence[str]) -> Graph:
 
 def _lasting_difference(graph: Graph, call: _Call, few: list[torch.Tensor]) -> str:
     """Another process may update a row between the two calls, but hardly each time."""
-    differences = (_difference(graph, call, few) for _ in range(_COMPARISONS))
+    differences = (_difference(graph, call, few) for _ in range(COMPARISONS))
     found = list(itertools.takewhile(bool, differences))
-    return found[0] if len(found) == _COMPARISONS else ""
+    return found[0] if len(found) == COMPARISONS else ""
 
 
 def _difference(graph: Graph, call: _Call, few: list[torch.Tensor]) -> str:

@@ -16,14 +16,16 @@ LENGTHS_LABEL = ".lengths()"
 
 
 def keyed_tensors(batch: Any, keys: Sequence[str], label: str) -> dict[str, torch.Tensor]:
-    """The graph's inputs by their labels, with the features in the order of `keys`."""
-    if not has_bag_per_sample(batch):
-        raise InvalidArgumentError(
-            f"{label} has inverse_indices or a batch size for each key, which an export cannot "
-            "take; give every key a bag for each sample"
-        )
+    """The graph's inputs by their labels, with the features in the order of `keys`.
+
+    With `inverse_indices`, each sample gets its own copy of its bags.
+    """
     values, weights, own = batch.values(), batch.weights_or_none(), list(batch.keys())
     lengths = batch.lengths().long()
+    if not has_bag_per_sample(batch):
+        ids, offsets, *scales = zip(*bags_by_feature(batch, own).values(), strict=True)
+        values, lengths = torch.cat(ids).to(values.dtype), torch.stack(offsets).diff().flatten()
+        weights = None if weights is None else torch.cat(scales[0]).to(weights.dtype)
     if not own or lengths.numel() % len(own) or lengths.sum() != len(values):
         raise InvalidArgumentError(
             f"{label} has {lengths.numel()} lengths that add up to {lengths.sum()}, for "
@@ -40,13 +42,13 @@ def keyed_tensors(batch: Any, keys: Sequence[str], label: str) -> dict[str, torc
     return found if weights is None else found | {f"{label}.weights()": weights}
 
 
-def keyed_like(example: Any, tensors: Iterator[torch.Tensor]) -> Any:
-    """A batch like `example`, from the next of the graph's inputs."""
+def keyed_like(example: Any, tensors: Iterator[torch.Tensor], keys: Sequence[str] = ()) -> Any:
+    """A batch like `example`, from the next of the graph's inputs, perhaps with other `keys`."""
     values, by_sample = next(tensors), next(tensors)
     lengths = torch.cat(by_sample.unbind(1))
     dtype = example.lengths().dtype
     return _traceable(example.__class__)(
-        keys=list(example.keys()),
+        keys=list(keys or example.keys()),
         values=values,
         weights=None if example.weights_or_none() is None else next(tensors),
         lengths=lengths.to(dtype),

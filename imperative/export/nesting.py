@@ -4,9 +4,10 @@
 {"tuple": [layout, ...]}, {"list": [...]}  {"dict": [[key, layout], ...]}
 {"value": null, a boolean, an integer or a string}, {"float": "0.5"}
 {"keyed": [keys, whether it has weights]}  the next two or three tensors, as `keyed.py` describes
+{"ordered": layout}                        a dict or a keyed batch that must keep its keys' order
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -20,7 +21,10 @@ Layout = Any
 _JSON_VALUES = (type(None), bool, int, str)
 
 
-def layout_of(nested: Any, label: str) -> Layout:
+def layout_of(nested: Any, label: str, ordered: Sequence[Any] = ()) -> Layout:
+    """`ordered` holds the containers in it that must keep their keys' order."""
+    if any(nested is each for each in ordered):
+        return {"ordered": layout_of(nested, label, [e for e in ordered if e is not nested])}
     if isinstance(nested, torch.Tensor):
         return "tensor"
     if type(nested) in _JSON_VALUES:
@@ -30,10 +34,10 @@ def layout_of(nested: Any, label: str) -> Layout:
     if isinstance(nested, float):
         return {"float": repr(float(nested))}
     if isinstance(nested, (tuple, list)):
-        items = [layout_of(item, f"{label}[{index}]") for index, item in enumerate(nested)]
+        items = [layout_of(e, f"{label}[{index}]", ordered) for index, e in enumerate(nested)]
         return {"list" if isinstance(nested, list) else "tuple": items}
     if isinstance(nested, dict) and all(type(key) in _JSON_VALUES for key in nested):
-        return {"dict": [[key, layout_of(nested[key], f"{label}[{key!r}]")] for key in nested]}
+        return {"dict": [[k, layout_of(nested[k], f"{label}[{k!r}]", ordered)] for k in nested]}
     raise InvalidArgumentError(
         f"{label} is {nested!r:.100}, which an export cannot hold; use tensors, numbers, strings "
         "and None, alone or in tuples, lists and dicts with string or integer keys"
@@ -53,6 +57,8 @@ def assemble(layout: Layout, tensors: Iterator[Any]) -> Any:
     if kind == "keyed":
         _, is_weighted = content
         return [next(tensors) for _ in range(2 + bool(is_weighted))]
+    if kind == "ordered" and content.keys() <= {"dict", "keyed"}:
+        return assemble(content, tensors)
     if kind == "float":
         return float(content)
     if kind == "value" and type(content) in _JSON_VALUES:
@@ -61,7 +67,7 @@ def assemble(layout: Layout, tensors: Iterator[Any]) -> Any:
 
 
 def take_apart(layout: Layout, nested: Any, label: str) -> Iterator[tuple[str, torch.Tensor]]:
-    """Each tensor and where it stood. A list may stand for a tuple; keys come in any order."""
+    """Each tensor and where it stood. A list may stand for a tuple."""
     if layout == "tensor":
         if not isinstance(nested, torch.Tensor):
             raise _mismatch(label, nested, "a tensor")
@@ -88,6 +94,11 @@ def take_apart(layout: Layout, nested: Any, label: str) -> Iterator[tuple[str, t
         ):
             raise _mismatch(label, nested, _keyed_in_words(keys, is_weighted))
         yield from keyed_tensors(nested, keys, label).items()
+    elif kind == "ordered":
+        yield from take_apart(content, nested, label)
+        keys = content["keyed"][0] if "keyed" in content else [key for key, _ in content["dict"]]
+        if list(nested.keys()) != keys:
+            raise _mismatch(label, nested, f"them in the order {keys}, which the model depends on")
     elif repr(nested) != (wanted := repr(assemble(layout, iter(())))):
         raise _mismatch(label, nested, f"{wanted}, as when it was exported")
 

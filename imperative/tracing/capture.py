@@ -27,6 +27,7 @@ from .python_state.guard import Guard
 from .python_state.kinds import PLAIN, is_watched_lazily, specialized
 from .python_state.observer import PROFILED
 from .session import CaptureSession
+from .stand_in import StandIn
 
 
 class Capture(CaptureSession):
@@ -208,6 +209,8 @@ class Capture(CaptureSession):
 
 
 def _returnable(leaf: Any) -> Any:
+    if isinstance(leaf, StandIn):
+        raise TraceError(leaf.refusal)
     leaf = specialized(leaf)
     if not isinstance(leaf, (torch.Tensor, *PLAIN)):
         raise TraceError(

@@ -29,8 +29,8 @@ from .substitutes import substitutes_for_export
 
 _MISSING = object()
 _NESTS = (
-    "the function makes a jagged nested tensor, as a lookup of ragged ids without pooling does, "
-    "which a graph cannot hold; pad the ids to [batch, length]"
+    "the function makes a jagged nested tensor, which a graph cannot hold; pad the ids to "
+    "[batch, length]"
 )
 
 # Calls that a graph cannot repeat: their owner, their names and the error.

@@ -42,6 +42,10 @@ READS_A_VALUE = (
     "the function reads a tensor's value in Python, to branch on it or as a number; "
     "use torch.where, or return the tensor and read it outside"
 )
+_EQUATED = (
+    "values that give a ragged result the size of the tensor that the model combines it with "
+    "(pad_packed_sequence does so with total_length)"
+)
 
 
 def _spec(tensor: torch.Tensor) -> TensorSpec:
@@ -155,6 +159,9 @@ class Recorder(tracer.TorchDispatchMode):  # type: ignore[misc]
     def owns(self, tensor: object) -> bool:
         return isinstance(tensor, FakeTensor) and tensor.fake_mode is self._fake_mode
 
+    def is_input(self, tensor: torch.Tensor) -> bool:
+        return self._value(tensor) in self.inputs
+
     def size_function(self, size: Any) -> Callable[..., int]:
         """A number or a symbolic size, as a function of the call's tensors."""
         inputs, source = list(self.inputs), Source()
@@ -178,6 +185,8 @@ class Recorder(tracer.TorchDispatchMode):  # type: ignore[misc]
         """With `any_size`, a size that was 2 or more is not required to be so."""
         outputs = tuple(map(self._value, results))
         nodes = [self._size_check(any_size), *self._nodes]
+        if self._for_export:
+            nodes += self._checks_of_equated_sizes()
         if not differentiable:
             nodes = _without_detach(nodes, outputs)
         inputs = (*self.inputs, *(each._first_value for each in state_inputs))  # type: ignore[attr-defined]
@@ -227,10 +236,16 @@ class Recorder(tracer.TorchDispatchMode):  # type: ignore[misc]
     def add_whole(
         self, operator: Any, arguments: Sequence[Any], likes: Sequence[tuple[Any, torch.Tensor]]
     ) -> list[Any]:
-        """Record a composite operator as one node. Each result has a shape, and a tensor's type."""
+        """Record a composite operator as one node. Each result has a shape, and a tensor's type.
+
+        In a shape, None is a size that depends on tensors' values.
+        """
         inputs: list[Value] = []
         templates = tuple(self._template(each, inputs) for each in arguments)
-        results = [self._new_fake(shape, like.dtype, like.device) for shape, like in likes]
+        results = [
+            self._new_fake([self._size(size, {}) for size in shape], like.dtype, like.device)
+            for shape, like in likes
+        ]
         self._add(Aten(str(operator), templates), inputs, results)
         return results
 
@@ -364,6 +379,15 @@ class Recorder(tracer.TorchDispatchMode):  # type: ignore[misc]
             return ("size", _index_in(value, inputs), axis)
 
         return template_of(expression, locate)
+
+    def _checks_of_equated_sizes(self) -> Iterator[Node]:
+        """torch takes a size that depends on values for equal to any that it is broadcast with."""
+        for symbol, (value, axis) in self._symbols.items():
+            if value not in self.inputs and (known := self._sizes.replace(symbol)) != symbol:
+                inputs = [value]
+                condition = ("eq", ("size", 0, axis), self._size_template(known, inputs))
+                op = RequireSizes(condition, _EQUATED)
+                yield Node(op, tuple(inputs), (), trait_of(op).effects(op), users_line())
 
     def _size_check(self, any_size: bool) -> Node:
         inputs, conditions, words = list(self.inputs), [], []

@@ -3,67 +3,32 @@
 Each substitute takes the original function and then its arguments.
 """
 
-import functools
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from ...core.torch_private.tracer import CAUSAL_MASK_CHECK, PADDING_MASK_CHECK, rnn_functions
+from ...core.torch_private.tracer import CAUSAL_MASK_CHECK, PADDING_MASK_CHECK
+from ..nn import embedding_dict
 from ..nn.inputs import offsets_from
-from .recorder import Recorder, keeping_sizes_open
-
-_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
-_PACKS = (
-    "an export cannot pack sequences; run the layer on the padded batch, and take each sequence's "
-    "last output by its length"
-)
+from .recorder import Recorder
+from .recurrent import recurrent_substitutes
+from .stand_in import StandIn
 
 
 def substitutes_for_export(recorder: Recorder) -> Iterator[tuple[Any, str, Callable[..., Any]]]:
     """Each function's owner, its name and its substitute."""
-    for name in _RECURRENT:
-        yield rnn_functions, name, functools.partial(_recurrent, recorder, name)
-        yield rnn_functions, f"{name}_cell", functools.partial(_cell, recorder, f"{name}_cell")
-    yield torch.nn.utils.rnn.PackedSequence, "__new__", lambda *_, **__: recorder.refuse(_PACKS)
+    yield from recurrent_substitutes(recorder)
     yield torch.nn.TransformerEncoder, "forward", _encode
     yield *PADDING_MASK_CHECK, lambda *_: False
     # The mask is applied either way. Knowing that it is causal only allows a faster kernel.
     yield *CAUSAL_MASK_CHECK, lambda _, mask, is_causal=None, size=None: is_causal is True
+    yield embedding_dict, "as_nested", lambda _, *parts: _Jagged(recorder, *parts[:2])
+    yield torch.nested, "to_padded_tensor", _to_padded_tensor
     if "fbgemm_gpu" in sys.modules:
         yield torch.ops.fbgemm, "asynchronous_complete_cumsum", _offsets
         yield torch.ops.fbgemm, "jagged_to_padded_dense", _padded
-
-
-def _recurrent(
-    recorder: Recorder, name: str, original: Any, sequence: torch.Tensor, state: Any, *rest: Any
-) -> Any:
-    """One node for the whole layer. torch would unroll it, for one length and one batch size."""
-    if torch.is_autocast_enabled(sequence.device.type):  # which casts between the steps' kernels
-        return keeping_sizes_open(original, sequence, state, *rest)
-    *settings, is_bidirectional, is_batch_first = rest
-    states = list(state) if name == "lstm" else [state]
-    # Time comes first in the node, because only then is the kernel's output contiguous.
-    steps = sequence.transpose(0, 1) if is_batch_first else sequence
-    shape = (*steps.shape[:2], states[0].shape[2] * (1 + is_bidirectional))
-    output, *last = recorder.add_whole(
-        getattr(torch.ops.aten, name).input,
-        (steps, state, *settings, is_bidirectional, False),
-        [(shape, steps), *((each.shape, each) for each in states)],
-    )
-    return output.transpose(0, 1) if is_batch_first else output, *last
-
-
-def _cell(
-    recorder: Recorder, name: str, original: Any, step: torch.Tensor, state: Any, *rest: Any
-) -> Any:
-    if torch.is_autocast_enabled(step.device.type):
-        return keeping_sizes_open(original, step, state, *rest)
-    states = list(state) if name == "lstm_cell" else [state]
-    operator = getattr(torch.ops.aten, name).default
-    found = recorder.add_whole(operator, (step, state, *rest), [(e.shape, e) for e in states])
-    return tuple(found) if name == "lstm_cell" else found[0]
 
 
 def _encode(
@@ -98,6 +63,42 @@ def _encode(
     return src if encoder.norm is None else encoder.norm(src)
 
 
+class _Jagged(StandIn):
+    """The jagged nested tensor that an unpooled feature gives for ragged ids."""
+
+    refusal = (
+        "an export cannot hold the jagged nested tensor of an unpooled Feature; take only its "
+        "values(), offsets() or to_padded_tensor(padding, (batch, length, dim)), or pad the ids "
+        "to [batch, length]"
+    )
+    is_nested = True
+
+    def __init__(self, recorder: Recorder, values: torch.Tensor, offsets: torch.Tensor) -> None:
+        super().__init__(recorder)
+        self._values, self._offsets = values, offsets
+
+    def values(self) -> torch.Tensor:
+        return self._values
+
+    def offsets(self) -> torch.Tensor:
+        return self._offsets
+
+    def size(self, axis: int | None = None) -> int:
+        if axis not in (0, 2, -1):
+            self.refuse()
+        return self._values.shape[1] if axis else self._offsets.shape[0] - 1
+
+    def to_padded_tensor(self, padding: float, output_size: Any = None) -> torch.Tensor:
+        # Without a size, torch's length depends on what it happens to have cached.
+        if output_size is None:
+            self.refuse()
+        return _pad(self._values, self._offsets, output_size[1], padding)
+
+
+def _to_padded_tensor(original: Any, input: Any, *arguments: Any, **options: Any) -> Any:
+    return input.to_padded_tensor(*arguments, **options)
+
+
 def _offsets(original: Any, lengths: torch.Tensor) -> Any:
     return offsets_from(lengths).to(lengths.dtype) if lengths.ndim == 1 else original(lengths)
 
@@ -111,7 +112,10 @@ def _padded(
 ) -> Any:
     if len(offsets) != 1:
         return original(values, offsets, max_lengths, padding_value)
-    bounds = offsets[0].long()
-    places = bounds[:-1, None] + torch.arange(max_lengths[0], device=bounds.device)
-    filled = torch.cat([values.new_full((1, *values.shape[1:]), padding_value), values])
+    return _pad(values, offsets[0].long(), max_lengths[0], padding_value)
+
+
+def _pad(values: torch.Tensor, bounds: torch.Tensor, length: int, padding: float) -> torch.Tensor:
+    places = bounds[:-1, None] + torch.arange(length, device=bounds.device)
+    filled = torch.cat([values.new_full((1, *values.shape[1:]), padding), values])
     return filled[torch.where(places < bounds[1:, None], places + 1, 0)]

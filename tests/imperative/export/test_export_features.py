@@ -69,9 +69,24 @@ def test_an_embedding_dict_takes_any_batch(options, batch, tmp_path):
     check_export(features(**options), lambda rows: (batch(rows),), tmp_path)
 
 
-def test_a_jagged_result_is_refused_by_its_layer(tmp_path):
-    with pytest.raises(sl.TraceError, match=r"EmbeddingDict: .* pad the ids"):
-        sl.export(features(mode=None), {"a": bags(3)[:2], "b": ids(3)}, tmp_path)
+def test_an_unpooled_ragged_feature_is_padded_in_the_graph(tmp_path):
+    def run(layer, batch):
+        rows = layer(batch)["a"]
+        cut = rows.to_padded_tensor(0.0, (rows.size(0), 2, 4))
+        padded = torch.nested.to_padded_tensor(rows, -1.0, (rows.size(0), 5, 4))
+        return cut, padded, rows.values(), rows.offsets()
+
+    model = Using(features(mode=None), run)
+    check_export(model, lambda rows: ({"a": bags(rows)[:2], "b": ids(rows)},), tmp_path)
+
+
+@pytest.mark.parametrize(
+    "use", [lambda e: e, lambda e: e.sum(1), torch.relu, lambda e: e.to_padded_tensor(0.0)]
+)
+def test_another_use_of_a_jagged_result_is_refused(use, tmp_path):
+    model = Using(features(mode=None), lambda layer, batch: use(layer(batch)["a"]))
+    with pytest.raises(sl.TraceError, match=r"unpooled Feature; .* pad the ids"):
+        sl.export(model, {"a": bags(3)[:2], "b": ids(3)}, tmp_path)
 
 
 def test_one_ragged_row_is_refused_if_the_model_treats_it_apart(tmp_path):
@@ -110,6 +125,22 @@ def test_a_keyed_batch_may_have_another_order_or_only_offsets(torchrec, tmp_path
     torch.testing.assert_close(loaded(type(batch).from_offsets_sync(*parts)), model(batch))
 
 
+@pytest.mark.parametrize("weighted", [False, True])
+def test_a_keyed_batch_may_have_inverse_indices(torchrec, weighted, tmp_path):
+    batch = torchrec.KeyedJaggedTensor(
+        ["b", "a"],
+        ids(6),
+        torch.rand(6) if weighted else None,
+        torch.tensor([1, 2, 0, 2, 1]),
+        stride_per_key_per_rank=[[2], [3]],
+        inverse_indices=(["a", "b"], torch.tensor([[0, 2, 2, 1], [1, 1, 0, 1]])),
+    )
+    model, plain = features(weighted=weighted), keyed(torchrec, 3, weighted)
+    for example, other in ((batch, plain), (plain, batch)):
+        sl.export(model, example, tmp_path)
+        torch.testing.assert_close(sl.load_model(tmp_path)(other), model(other))
+
+
 def test_a_keyed_batch_that_does_not_fit_is_refused(torchrec, tmp_path):
     sl.export(features(), keyed(torchrec, 1), tmp_path)
     loaded, one = sl.load_model(tmp_path), torch.ones(2, dtype=torch.int64)
@@ -123,7 +154,7 @@ def test_a_keyed_batch_that_does_not_fit_is_refused(torchrec, tmp_path):
         (make(["a", "b"], ids(3), lengths=one), "add up to 2"),
         (
             make(["a", "b"], ids(2), lengths=one, inverse_indices=(["a", "b"], one[:, None])),
-            "inver",
+            "inverse_indices of 'a' must be from 0 to below",
         ),
         ({"a": ids(2), "b": ids(2)}, "pass a KeyedJaggedTensor"),
     ):

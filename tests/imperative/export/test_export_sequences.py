@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import sparseloom as sl
 
@@ -40,6 +41,10 @@ def attend(layer, x, padding):
     return nn.functional.scaled_dot_product_attention(heads, heads, heads, allowed)
 
 
+def packed(x, padding):
+    return pack_padded_sequence(x, (~padding).sum(1), batch_first=True, enforce_sorted=False)
+
+
 def exported(model, folder):
     sl.export(model.eval(), histories(3, 5), folder)
     return sl.load_model(folder)
@@ -56,6 +61,15 @@ LAYERS = {
     "lstm": (lambda: nn.LSTM(8, 6, batch_first=True), lambda f, x, _: f(x, f(x)[1])),
     "projecting lstm": (lambda: nn.LSTM(8, 6, proj_size=3), lambda f, x, _: f(by_time(x))),
     "rnn": (lambda: nn.RNN(8, 6, nonlinearity="relu", bias=False), lambda f, x, _: f(by_time(x))),
+    "packed gru": (lambda: nn.GRU(8, 6), lambda f, x, p: f(packed(x, p), x[None, :, 0, :6])[1]),
+    "packed lstm to the longest": (
+        lambda: nn.LSTM(8, 6, 2, bidirectional=True, proj_size=3),
+        lambda f, x, p: pad_packed_sequence(f(packed(x, p))[0]),
+    ),
+    "packed rnn to the full length": (
+        lambda: nn.RNN(8, 8),
+        lambda f, x, p: x + pad_packed_sequence(f(packed(x, p))[0], True, -1.0, x.shape[1])[0],
+    ),
     "gru cell": (lambda: nn.GRUCell(8, 6), lambda f, x, _: f(x[:, 0])),
     "lstm cell": (lambda: nn.LSTMCell(8, 6), lambda f, x, _: f(x[:, 0])),
     "attention": (
@@ -124,13 +138,37 @@ def test_writing_to_a_buffer_that_was_cut_is_refused(through_the_cut, tmp_path):
         exported(model, tmp_path)
 
 
-def test_a_recurrent_layer_under_autocast_keeps_its_dtype(tmp_path):
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: nn.GRU(8, 6), "recurrent layer under autocast"),
+        (lambda: nn.LSTM(8, 6), "recurrent layer under autocast"),
+        (encoder, "the example itself .* under autocast"),
+    ],
+)
+def test_autocast_is_named_where_it_is_the_cause(make, message, tmp_path):
     def run(layer, x, padding):
         with torch.autocast("cpu", torch.bfloat16):
-            return layer(x)[0] @ layer.weight_hh_l0.T
+            return layer(x)
 
-    model, ids = Reading(nn.GRU(8, 6, batch_first=True), run), histories(7, 5)
-    torch.testing.assert_close(exported(model, tmp_path)(ids), model(ids), atol=0.05, rtol=0.05)
+    with pytest.raises(sl.TraceError, match=message):
+        exported(Reading(make(), run), tmp_path)
+
+
+def test_a_recurrent_layer_with_autocast_off_is_exported_under_it(tmp_path):
+    def run(layer, x, padding):
+        with torch.autocast("cpu", torch.bfloat16):
+            with torch.autocast("cpu", enabled=False):
+                steps = layer(x)[0]
+            return steps @ layer.weight_hh_l0.T
+
+    model, ids = Reading(nn.GRU(8, 6, batch_first=True), run), histories(7, 9)
+    torch.testing.assert_close(exported(model, tmp_path)(ids), model(ids))
+
+
+def test_an_initial_state_with_its_layers_first_is_refused_with_the_remedy(tmp_path):
+    with pytest.raises(sl.TraceError, match=r"take it as \[batch, layers, size\]"):
+        sl.export(nn.GRU(8, 6), (torch.rand(5, 3, 8), torch.rand(1, 3, 6)), tmp_path)
 
 
 def test_a_length_that_the_model_treats_apart_is_refused(tmp_path):
@@ -153,12 +191,26 @@ def test_a_batch_of_one_is_checked_beside_a_mask_of_another_size(tmp_path):
         sl.load_model(tmp_path)(torch.rand(1, 5), torch.rand(5, 5))
 
 
-def test_packing_is_refused_at_the_users_line(tmp_path):
-    def run(layer, x, padding):
-        return layer(nn.utils.rnn.pack_padded_sequence(x, (~padding).sum(1), True, False))[1]
+@pytest.mark.parametrize(
+    "use",
+    [lambda p: p, lambda p: list(p.batch_sizes), lambda p: p.data * (p.batch_sizes.size(0) > 2)],
+)
+def test_reading_packed_batch_sizes_is_refused(use, tmp_path):
+    with pytest.raises(sl.TraceError, match="batch_sizes of a packed sequence"):
+        exported(Reading(None, lambda _, x, padding: use(packed(x, padding))), tmp_path)
 
-    with pytest.raises(sl.TraceError, match=r"sequences.py:\d+: an export cannot pack"):
-        exported(Reading(nn.GRU(8, 6), run), tmp_path)
+
+def test_the_longest_sequence_is_not_taken_for_the_padded_length(tmp_path):
+    def run(layer, x, padding):
+        steps = pad_packed_sequence(packed(x, padding), batch_first=True)[0]
+        return (steps * x).sum(1) / steps.shape[1]
+
+    model, full = Reading(None, run), torch.tensor([[1, 2, 3], [4, 0, 0]])
+    sl.export(model, full, tmp_path)
+    loaded = sl.load_model(tmp_path)
+    assert_same(loaded, model, full)
+    with pytest.raises(sl.SparseloomError, match="total_length"):
+        loaded(torch.tensor([[1, 0, 0], [4, 0, 0]]))
 
 
 def test_a_tie_to_the_batch_size_names_the_line_or_the_layer(tmp_path):
