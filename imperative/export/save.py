@@ -34,6 +34,7 @@ from .folder import (
     publishing,
     table_file,
 )
+from .key_order import layout_with_order
 from .nesting import Layout, layout_of, take_apart
 from .tables import ROW_DTYPES, write_tables
 
@@ -82,7 +83,7 @@ def export(
     arguments = example_args if isinstance(example_args, tuple) else (example_args,)
     layout = layout_of(arguments, "arguments")
     with _evaluating(model), torch.inference_mode(False), torch.no_grad():
-        graph, result_layout = _capture_forward(model, arguments, layout)
+        graph, layout, result_layout = _capture_forward(model, arguments, layout)
     tables = {key: table_for(reference.handle) for key, reference in graph.table_names().items()}
     entries = [
         TableEntry(name, key, tables[key].name, table_file(number))
@@ -108,7 +109,7 @@ def _evaluating(model: torch.nn.Module) -> Iterator[None]:
 
 def _capture_forward(
     model: torch.nn.Module, arguments: tuple[Any, ...], layout: Layout
-) -> tuple[Graph, Layout]:
+) -> tuple[Graph, Layout, Layout]:
     capture = load_capture()
     found = dict(take_apart(layout, arguments, "arguments"))
     tensors = [tensor.detach() for tensor in found.values()]
@@ -127,9 +128,10 @@ def _capture_forward(
         if captured.fallback is not None:
             _check_stateless(graph, call, tensors, captured.fallback.reason)
         graph = check_tiny_sizes(graph, call, dict(zip(found, tensors, strict=True)))
+        layout = layout_with_order(graph, model, arguments)
     finally:
         captured.undo()  # what those calls of the model have changed
-    return graph, result_layout
+    return graph, layout, result_layout
 
 
 def _is_whole(leaf: object) -> bool:
