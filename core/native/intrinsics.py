@@ -134,24 +134,6 @@ def equal_words(line: int, number: int) -> int:
 
 
 @emitted
-def words_up_to(line: int, number: int) -> int:
-    """How many words of the 64-byte-aligned line are at most `number`."""
-    words = builder().load(pointer(line, ir.VectorType(I64, 8)), align=64)
-    found = builder().bitcast(builder().icmp_signed("<=", words, splat(raw(number), 8)), I8)
-    return word(builder().ctpop(found))
-
-
-@emitted
-def add_to_words(line: int, first: int, amount: int) -> None:
-    """To those of the 64-byte-aligned line from word `first` on."""
-    kind = ir.VectorType(I64, 8)
-    chosen = builder().icmp_signed(">=", kind(list(range(8))), splat(raw(first), 8))
-    words = builder().load(pointer(line, kind), align=64)
-    added = builder().select(chosen, builder().add(words, splat(raw(amount), 8)), words)
-    builder().store(added, pointer(line, kind), align=64)
-
-
-@emitted
 def zero_bytes(address: int, count: int) -> None:
     cgutils.memset(builder(), pointer(address, I8), raw(count), 0)
 

@@ -94,7 +94,7 @@ def _sampler(table: ShardTable, power: float) -> Sampler:
 
 def _weights(request: Request, table: ShardTable) -> tuple[Any, ...]:
     sampler = _sampler(table, parse(request, _AtPower).power)
-    weights = sampler.weights(table.storage, _words(request))
+    weights = sampler.weights(table.storage, find(table.view, _words(request)))
     return {"total": sampler.total, "rows": len(table.storage)}, weights
 
 
