@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from operator import is_
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -32,6 +33,13 @@ class _Group(NamedTuple):
     features: list[int]
     tables: TableSet
     bags: Bags
+
+
+class _Grouped(NamedTuple):
+    """A lookup's groups, which spare its backward pass from joining the same inputs again."""
+
+    inputs: Sequence[torch.Tensor]
+    groups: list[_Group]
 
 
 class OnFeatures(OnTables):
@@ -144,7 +152,9 @@ def _infer_record(op: RecordFeatureGradients, *inputs: Typed) -> tuple[TensorSpe
 def _record(op: RecordFeatureGradients, *inputs: torch.Tensor) -> tuple[torch.Tensor]:
     _infer_record(op, *inputs)
     grads, bags, winners = op.parts(inputs)
-    groups, best = op.groups(bags), dict(zip(op.with_winners, map(to_array, winners), strict=True))
+    known: _Grouped | None = op.__dict__.pop("_grouped", None)
+    groups = known.groups if known and all(map(is_, known.inputs, bags)) else op.groups(bags)
+    best = dict(zip(op.with_winners, map(to_array, winners), strict=True))
     with on_host(*grads, contiguous=False) as arrays, op.table_set().locks.held():
         for features, tables, own in groups:
             dim = tables.handles[0].dim
@@ -187,6 +197,8 @@ def _infer(op: FeatureLookups, anchor: TensorSpec, *inputs: TensorSpec) -> list[
 def _run(op: FeatureLookups, anchor: torch.Tensor, *inputs: torch.Tensor) -> list[torch.Tensor]:
     expect("the anchor", anchor, anchor.dtype, (0,))
     shapes, groups = op.shapes(inputs), op.groups(inputs)
+    if op.trains:
+        op.__dict__["_grouped"] = _Grouped(inputs, groups)
     beside = next((each for each in (anchor, *inputs) if not each.is_cpu), anchor)
     requests = [(tables, bags, [shapes[n] for n in features]) for features, tables, bags in groups]
     results: dict[int, list[torch.Tensor]] = {}
@@ -204,7 +216,11 @@ def _backward(op: FeatureLookups, inputs: Values, outputs: Values, grads: Values
         bags, winners = op.split(inputs[1:]), zip(op.with_winners, outputs[count:], strict=True)
         tensors = [grads[n] for n in used] + [each for n in used for each in bags[n]]
         tensors += [each for n, each in winners if n in used]
-        (result[0],) = apply(op.recording(used, anchor), *tensors)
+        record, known = op.recording(used, anchor), op.__dict__.pop("_grouped", None)
+        # Autograd has made sure that the inputs are unchanged.
+        if len(used) == count and "_table_set" in op.__dict__:
+            record.__dict__["_grouped"] = known
+        (result[0],) = apply(record, *tensors)
     return result
 
 
