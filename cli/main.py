@@ -66,11 +66,14 @@ def inspect(
         Path | None,
         typer.Option(metavar="FILE", help="Also draw it: .dot, or with Graphviz .svg or .png."),
     ] = None,
+    verify: Annotated[
+        bool, typer.Option("--verify", help="Check every byte of an export.")
+    ] = False,
 ) -> None:
-    """Print a saved graph, or describe and verify checkpoints."""
+    """Print a saved graph, describe an export, or describe and verify checkpoints."""
     from .commands.inspect import inspect_path
 
-    inspect_path(path, as_json, draw)
+    inspect_path(path, as_json, draw, verify)
 
 
 def _host_option(metavar: str, text: str, **limits: Any) -> Any:

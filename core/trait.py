@@ -41,6 +41,8 @@ class Trait:
     op_class: type[OpDef]
     eager_rule: Rule | None = None
     function_rule: Rule | None = None
+    serving_rule: Rule | None = None
+    onnx_rule: Rule | None = None
     disabled_rule: Rule | None = None
     inference_rule: Rule | None = None
     lowering_rule: Rule | None = None

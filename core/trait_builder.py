@@ -41,6 +41,13 @@ class TraitBuilder(Generic[Op]):
             "as_torch_function", function_rule=rule, eager_rule=lambda op, *x: rule(op)(*x)
         )
 
+    def when_serving(self, rule: Callable[[Op], Callable[..., Any]]) -> Self:
+        """`rule(op)` returns a quicker function of tensors that has the eager rule's results.
+
+        A loaded export makes it once, and calls it without gradients.
+        """
+        return self._declare("when_serving", serving_rule=rule)
+
     def when_disabled(self, rule: Callable[..., Sequence[Any]]) -> Self:
         """`rule(op, *values)` gives the outputs while a node's `disable` is set."""
         return self._declare("when_disabled", disabled_rule=rule)

@@ -13,7 +13,7 @@ from ..core.tensor_spec import Size, TensorSpec
 from ..store.handles import TableReference
 from .builder import GraphBuilder
 from .drawing import program_to_dot
-from .executor import Runner, compile_nodes, execute
+from .executor import Compiled, Runner, execute
 from .file.container import PathLike
 from .file.load import load_program
 from .file.save import save_program
@@ -176,7 +176,7 @@ class Graph:
     def _run(self) -> Runner:
         """The graph as a function that trusts its tensors to fit."""
         program = self._complete_program()
-        return compile_nodes(program.inputs, program.constants, program.nodes, program.outputs)
+        return Compiled(program).with_constants(program.constants)
 
     def gradient(self) -> "Graph":
         """Build a graph that runs this one and then its backward pass, from the backward rules.

@@ -80,6 +80,7 @@ class _ThisProcess:
 
 
 THIS_PROCESS = _ThisProcess()
+_ONLY_THIS_PROCESS = {THIS_PROCESS}
 
 
 def new_floats(*shape: int) -> Floats:
@@ -196,7 +197,9 @@ class _Lookup:
         return True
 
     @profiled("read and pool")
-    def _pool(self, sources: int, dtypes: frozenset[int], is_fetched: bool, has_layers: bool | None = None) -> int:
+    def _pool(
+        self, sources: int, dtypes: frozenset[int], is_fetched: bool, has_layers: bool | None = None
+    ) -> int:
         bags, dim, out, distinct = self.bags, self.readers.dim, address(self.out), self.distinct
         # A large result goes past the cache, which saves reading it first.
         streamed = self.out.nbytes >= _STREAMED_BYTES and (out | 4 * dim) % LINE_BYTES == 0
@@ -227,26 +230,28 @@ class _Lookup:
 
 
 class SmallLookups:
-    """Looks up one id for each feature, as `pool` would, where Python's time is most of the cost."""
+    """`pool` for one id in each bag, with the least Python."""
 
-    def __init__(self, readers: Readers, padding_id: int | None) -> None:
-        self._readers, self._padding = readers, (padding_id is not None, padding_id or 0)
-        self._features, self._samples_per_task = readers.sharing.features, _ids_per_task(readers.dim)
-        self.most_samples = one_thread_ids(readers.dim) // self._features
+    def __init__(self, features: int, dim: int, padding_id: int | None) -> None:
+        self._features, self._dim, self._samples_per_task = features, dim, _ids_per_task(dim)
+        self._padding = padding_id is not None, padding_id or 0
+        self._most_samples = one_thread_ids(dim) // features
 
-    def run(self, ids: int, samples: int, out: int) -> bool:
-        """Takes addresses. False if it has met a write or a new view, which `pool` deals with."""
-        readers = self._readers
-        views, count, dim = readers.views, len(readers.tables), readers.dim
-        if views is None or (before := stable_sequences(count, views.address, 0)) < 0:
-            return False
+    def pool(self, readers: Readers, ids: int, samples: int) -> Floats | None:
+        """`ids` is an address. None if it takes more: threads, a server, a lock or new views."""
+        views, count, dim = readers.views, len(readers.tables), self._dim
+        if views is None or samples > self._most_samples or readers.sources != _ONLY_THIS_PROCESS:
+            return None
+        if (before := stable_sequences(count, views.address, 0)) < 0:
+            return None
+        out = np.empty((samples, self._features, dim), np.float32)
         # The cursor, and then the bags.
         words = packed((0, 0, ids, 0, 0, self._features, samples, *self._padding))
         cursor, routines = words.address, _routines(dim, views.dtypes, False)
         arrays = cursor + 16, readers.sharing.address, views.address, routines.address, 0, 0
-        how = False, dim, self._samples_per_task, False, out, 0, views.has_layers
+        how = False, dim, self._samples_per_task, False, address(out), 0, views.has_layers
         pooling.pool(cursor, *arrays, *how)
-        return stable_sequences(count, views.address, 0) == before
+        return out if stable_sequences(count, views.address, 0) == before else None
 
 
 def distinct_ids(

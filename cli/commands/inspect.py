@@ -1,45 +1,65 @@
-"""`sparseloom inspect`: print or draw a graph file, or hand over to `inspect_checkpoint`."""
+"""`sparseloom inspect`: print or draw a graph, and describe an export or checkpoints."""
 
 import json
 import shutil
 import subprocess
 from pathlib import Path
+from typing import Any
 
 from ...core.errors import InvalidArgumentError, SparseloomError
 from ...graph.file.outline import Outline
-from ...imperative.export.folder import GRAPH_FILE
+from ...imperative.export.files.folder import Export, read_newest
+from ...imperative.export.files.manifest import GRAPH_FILE, MANIFEST_FILE, ONNX_FILE, is_export
 from ..files import write_atomically
 from ..trainer.model_folder import DESCRIPTION_FILE, export_folder
 from .inspect_checkpoint import find_checkpoints, inspect_checkpoints
+from .inspect_export import describe_export, show_export
 
 _DRAW_SECONDS = 120
 
 
-def inspect_path(path: Path, as_json: bool, drawing: Path | None) -> None:
-    is_model = any((path / name).is_file() for name in (DESCRIPTION_FILE, GRAPH_FILE))
-    checkpoints = find_checkpoints(path) if path.is_dir() and not is_model else None
-    if checkpoints is None:
-        _inspect_graph(path, as_json, drawing)
+def inspect_path(path: Path, as_json: bool, drawing: Path | None, verify: bool = False) -> None:
+    if (path / DESCRIPTION_FILE).is_file():
+        path = export_folder(path)
+    if (path / MANIFEST_FILE).exists() and is_export(path):
+        found = read_newest(
+            path, lambda export: (describe_export(export, verify), _outline(export))
+        )
+        assert found is not None
+        _show(found[1], found[0], as_json, drawing)
+    elif not path.is_dir() or (path / GRAPH_FILE).exists():
+        _show(Outline(path / GRAPH_FILE if path.is_dir() else path), None, as_json, drawing)
+    elif (checkpoints := find_checkpoints(path)) is None:
+        raise InvalidArgumentError(
+            f"{path} holds no {GRAPH_FILE} and no checkpoint; name a graph file, an "
+            "exported model or a folder of checkpoints"
+        )
     elif drawing is not None:
         raise InvalidArgumentError(f"{path} holds no graph to draw; leave out --draw")
     else:
         inspect_checkpoints(checkpoints, as_json)
 
 
-def _inspect_graph(path: Path, as_json: bool, drawing: Path | None) -> None:
-    if (path / DESCRIPTION_FILE).is_file():
-        path = export_folder(path)
-    if path.is_dir():
-        if not (path / GRAPH_FILE).exists():
-            raise InvalidArgumentError(
-                f"{path} holds no {GRAPH_FILE} and no checkpoint; name a graph file, an "
-                "exported model or a folder of checkpoints"
-            )
-        path /= GRAPH_FILE
-    outline = Outline(path)
+def _outline(export: Export) -> Outline | None:
+    name = export.manifest.graph
+    return None if name == ONNX_FILE else Outline(export.folder / name, export.read(name))
+
+
+def _show(
+    outline: Outline | None, export: dict[str, Any] | None, as_json: bool, drawing: Path | None
+) -> None:
     if drawing is not None:
+        if outline is None:
+            raise InvalidArgumentError("an ONNX model has no graph of ours; leave out --draw")
         write_atomically(drawing, _draw(outline.to_dot().encode(), drawing))
-    print(json.dumps(outline.to_dict(), indent=2) if as_json else outline)
+    if as_json:
+        facts = (outline.to_dict() if outline else {}) | ({"export": export} if export else {})
+        print(json.dumps(facts, indent=2))
+        return
+    if outline is not None:
+        print(outline)
+    if export is not None:
+        show_export(export)
 
 
 def _draw(dot: bytes, drawing: Path) -> bytes:

@@ -1,4 +1,4 @@
-"""Huge pages for shared memory, which Linux seldom gives by itself.
+"""Mappings that can have huge pages, which Linux seldom gives shared memory by itself.
 
 A table is read at random, so on small pages most of its time goes into translating addresses.
 """
@@ -22,9 +22,20 @@ def map_aligned(descriptor: int, protection: int) -> Block:
     """Map all of a file but its last `HUGE_PAGE` bytes, at an address aligned for huge pages."""
     # Python cannot choose the address. Its mapping reserves the range, and unmaps ours with it.
     place = np.frombuffer(mmap.mmap(descriptor, 0, prot=protection), np.uint8)
-    block = place[-address(place) % HUGE_PAGE :][: len(place) - HUGE_PAGE]
+    return _map_over(place, len(place) - HUGE_PAGE, descriptor, protection)
+
+
+def map_file(descriptor: int) -> Block:
+    """Map a whole file to read it. Unlike Python's mapping, this keeps no descriptor open."""
+    size = os.fstat(descriptor).st_size
+    place = mmap.mmap(-1, size + HUGE_PAGE, mmap.MAP_PRIVATE, mmap.PROT_READ)
+    return _map_over(np.frombuffer(place, np.uint8), size, descriptor, mmap.PROT_READ)
+
+
+def _map_over(place: Block, size: int, descriptor: int, protection: int) -> Block:
+    block = place[-address(place) % HUGE_PAGE :][:size]
     flags = mmap.MAP_SHARED | _MAP_FIXED
-    if libc.mmap(address(block), len(block), protection, flags, descriptor, 0) != address(block):
+    if size and libc.mmap(address(block), size, protection, flags, descriptor, 0) != address(block):
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return block
 

@@ -61,10 +61,12 @@ def write_container(path: PathLike, description: object, storages: Sequence[memo
         raise GraphFileError(f"cannot write {path}: {error.strerror}") from error
 
 
-def read_container(path: PathLike, schema: type[T]) -> tuple[T, memoryview]:
-    """The description, decoded as `schema`, and the bytes after it."""
+def read_container(
+    path: PathLike, schema: type[T], content: memoryview | None = None
+) -> tuple[T, memoryview]:
+    """The description, decoded as `schema`, and the bytes after it. `content` saves reading."""
     try:
-        content = memoryview(_read(_checked(path)))
+        content = memoryview(_read(_checked(path))) if content is None else content
     except OSError as error:
         raise GraphFileError(f"cannot read {path}: {error.strerror}") from error
     if len(content) < _HEADER_BYTES:

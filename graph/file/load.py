@@ -26,10 +26,13 @@ _WRONG_FIELD = (TypeError, ValueError, LookupError, AttributeError, ArithmeticEr
 def load_program(path: PathLike, tables: Mapping[str, Any] | None) -> Program:
     if not isinstance(tables, Mapping | None):
         raise InvalidArgumentError(f"tables is {tables!r:.100}; pass a dict from names to Tables")
-    contents = read_contents(path)
+    return program_from(read_contents(path), path, tables or {})
+
+
+def program_from(contents: Contents, path: PathLike, tables: Mapping[str, Any]) -> Program:
     try:
         _check_job(contents.description.world_size, contents.description.rank)
-        program = _program(contents, find_tables(contents.description.tables, tables or {}))
+        program = _program(contents, find_tables(contents.description.tables, tables))
         verify(program)
         # Last, since binding may involve the other ranks.
         return _bound(program)

@@ -13,8 +13,8 @@ from .schema import NodeRecord, read_contents
 
 
 class Outline:
-    def __init__(self, path: PathLike) -> None:
-        self._contents = contents = read_contents(path)
+    def __init__(self, path: PathLike, content: memoryview | None = None) -> None:
+        self._contents = contents = read_contents(path, content)
         self._description = description = contents.description
         self._inputs = contents.pick(description.inputs)
         self._constants = contents.pick([each.value for each in description.constants])

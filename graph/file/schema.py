@@ -115,8 +115,8 @@ class Contents:
         return tuple(self.values[number] for number in _listed(numbers))
 
 
-def read_contents(path: PathLike) -> Contents:
-    description, data = read_container(path, Description)
+def read_contents(path: PathLike, content: memoryview | None = None) -> Contents:
+    description, data = read_container(path, Description, content)
     sizes = description.storages
     try:
         values = [Value(number, each.spec()) for number, each in enumerate(description.values)]

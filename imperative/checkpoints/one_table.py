@@ -14,8 +14,9 @@ from ...store.checkpoints.loading import TableLoad
 from ...store.checkpoints.reading import no_checkpoint, opened
 from ...store.embedded import EmbeddedTable
 from ...store.handles import TableHandle
-from ..export import folder as exports
-from ..export.tables import read_table_file
+from ..export.files.folder import Export, folder_at, read_newest
+from ..export.files.manifest import is_export
+from ..export.files.tables import read_tables
 from ..table import Table, table_for
 from ..tracing.context import refuse_in_trace
 
@@ -49,9 +50,10 @@ def read_table(path: str | os.PathLike[str], key: str) -> Table:
     folder = check_folder("a checkpoint's or an export's path", path)
     if not isinstance(key, str):
         raise InvalidArgumentError(f"key must be a table's path in the model, got {key!r:.100}")
-    export = published(exports.folder_at(folder))
-    if os.path.exists(export / exports.GRAPH_FILE):
-        return _from_export(export, key)
+    if is_export(published(folder_at(folder))):
+        table = read_newest(folder, lambda export: _from_export(export, key))
+        assert table is not None
+        return table
     return _from_checkpoint(folder, key)
 
 
@@ -72,14 +74,10 @@ def _from_checkpoint(path: Path, key: str) -> Table:
     return table_for(TableHandle(table, is_private=True))
 
 
-def _from_export(folder: Path, key: str) -> Table:
-    manifest = exports.read_manifest(folder)
-    number = _choose(folder, {each.name: n for n, each in enumerate(manifest.tables)}, key)
-    file = exports.checked_file(folder, exports.table_file(number), manifest)
-    table = read_table_file(file, manifest.tables[number].table)
-    if exports.read_manifest(folder) != manifest:
-        raise CheckpointError(f"{folder} was replaced while it was read; read it again")
-    return table
+def _from_export(export: Export, key: str) -> Table:
+    numbers = {each.name: number for number, each in enumerate(export.manifest.tables)}
+    (table,) = read_tables(export, [_choose(export.folder, numbers, key)]).values()
+    return table_for(TableHandle(table, is_private=True))
 
 
 def _choose(path: Path, tables: Mapping[str, T], key: str) -> T:

@@ -135,7 +135,7 @@ def _refusing(graph: Graph, sizes: list[_Size], labels: Sequence[str]) -> Graph:
     warnings.warn(
         f"the model does something else where {words}, which one graph cannot. The export raises "
         "an error for such inputs; remove that special case, such as a squeeze() with no axis",
-        stacklevel=5,
+        stacklevel=6,
     )
     check, *nodes = graph._program.nodes
     assert isinstance(check.op, RequireSizes)

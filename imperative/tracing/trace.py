@@ -63,7 +63,7 @@ class CaptureBudget:
         return True
 
 
-def _modes() -> Modes:
+def current_modes() -> Modes:
     casting = is_any_autocast_enabled() and tuple(
         torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in DEVICE_TYPES
     )
@@ -147,7 +147,7 @@ class Traced:
             indices = {id(each): index for index, each in enumerate(dict.fromkeys(tensors))}
             repeats = [indices[id(each)] for each in tensors]
             tensors = list(dict.fromkeys(tensors))
-        key = (layout, repeats, _modes(), *map(describe, leaves))
+        key = (layout, repeats, current_modes(), *map(describe, leaves))
         variant = self._find(key, tensors)
         if variant is None and not self._is_eager_case(key):
             with capture_lock:
@@ -178,7 +178,7 @@ class Traced:
             return None
         # A change of state must not turn a function that has been running into an error.
         fall_back = self._why_eager is not None or self._changed_variable(key) is not None
-        self._eager_call = None if self._variants else (call, tensors, _modes())
+        self._eager_call = None if self._variants else (call, tensors, current_modes())
         self._forced = None
         try:
             captured = load_capture()(call, tensors, self._state_of(call), fall_back=fall_back)

@@ -1,7 +1,7 @@
 """`PooledLookup`, and the ops of its backward pass."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -16,11 +16,12 @@ from ...core.trait import Values, op_trait
 from ...store.bags import Bags, check_id_count, checked_offsets
 from ...store.handles import TableHandle
 from ...store.kernels.bags import MODES
+from ...store.lookups import SmallLookups
 from ...store.table_set import TableSet
 from ..support.effects import reads_rows, writes_gradients
 from ..support.on_tables import OnTables
 from ..support.pooling import pool_beside
-from ..support.tensors import Typed, expect, on_host, to_array, to_arrays, to_ids
+from ..support.tensors import Typed, expect, is_plain_ids, on_host, to_array, to_arrays, to_ids
 
 _PASSES_BEFORE_WARNING = 50
 # The weights' gradient is computed in pieces of about this many products.
@@ -262,6 +263,21 @@ def _run(op: PooledLookup, anchor: torch.Tensor, *inputs: torch.Tensor) -> list[
     return outputs
 
 
+def _when_serving(op: PooledLookup) -> Callable[..., Sequence[torch.Tensor]]:
+    """For a few samples, the general way's Python would take several times the lookup."""
+    tables, features, dim = op.checked_tables(), len(op.tables), op.dim
+    small = SmallLookups(features, dim, op.padding_id)
+
+    def run(anchor: torch.Tensor, ids: torch.Tensor, *more: torch.Tensor) -> Sequence[torch.Tensor]:
+        if not more and anchor.is_cpu and is_plain_ids(ids, features):
+            pooled = small.pool(tables.readers(), ids.data_ptr(), ids.shape[0])
+            if pooled is not None:
+                return (torch.from_numpy(pooled),)
+        return _run(op, anchor, ids, *more)
+
+    return run
+
+
 def _infer(op: PooledLookup, anchor: TensorSpec, *inputs: TensorSpec) -> list[TensorSpec]:
     _check_inputs(op, anchor, inputs)
     dim = op.dim
@@ -296,6 +312,7 @@ def _backward(op: PooledLookup, inputs: Values, outputs: Values, grads: Values) 
     op_trait(PooledLookup)
     .table_fields("tables")
     .apply_on_physical_tensor(_run)
+    .when_serving(_when_serving)
     .infer_output_attrs(_infer)
     .backward(
         _backward, saves=lambda op, inputs, outputs: (*inputs[1:], *outputs[1:]), anchored=True

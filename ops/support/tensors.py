@@ -115,6 +115,20 @@ def check_has_data(tensor: torch.Tensor) -> None:
             )
 
 
+def is_plain_ids(tensor: torch.Tensor, columns: int) -> bool:
+    """Whether a kernel may read it by its address, as int64 [n, columns]."""
+    shape = tensor.shape
+    return (
+        tensor.dtype is torch.int64
+        and len(shape) == 2
+        and shape[1] == columns
+        and tensor.is_cpu
+        and tensor.is_contiguous()
+        and not tensor.is_neg()
+        and tensor.untyped_storage().nbytes() >= 8 * (tensor.storage_offset() + shape[0] * columns)
+    )
+
+
 def check_ids(tensor: torch.Tensor) -> None:
     expect("ids", tensor, torch.int64, None)
     check_id_count(tensor.numel())

@@ -23,7 +23,7 @@ from .manifest import (
     unreadable,
 )
 
-_LOCK_FILE, _LOCK_SECONDS = ".lock", 300
+LOCK_FILE, _LOCK_SECONDS = ".lock", 300
 _SCRAP = ".checkpoint-{}.tmp"
 
 
@@ -129,7 +129,7 @@ def holding(folder: Path, *, to_write: bool) -> Iterator[None]:
     """Savers take turns, and remove nothing while another process reads."""
     try:
         flags = os.O_RDWR | os.O_CREAT if to_write else os.O_RDONLY
-        descriptor = os.open(folder / _LOCK_FILE, flags, 0o666)
+        descriptor = os.open(folder / LOCK_FILE, flags, 0o666)
     except OSError:
         if to_write:
             raise

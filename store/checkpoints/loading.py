@@ -9,7 +9,7 @@ from ..transfer.copier import Marks
 from ..transfer.loader import Loader
 from .manifest import MANIFEST_FILE, damaged
 from .reading import Checkpoint
-from .saving import remember
+from .saving import saved_marks
 
 
 def check_fit(checkpoint: Checkpoint, tables: Mapping[str, TableBackend]) -> None:
@@ -64,7 +64,9 @@ class TableLoad:
             # A delta can follow only if the table is now exactly the saved one.
             is_same = options_from(facts.options)[0] == table.read_options()
             if is_same and facts.shards == len(marks):
-                remember(table, self._sources[key], self._checkpoint.newest.checksum, marks)
+                saved_marks.remember(
+                    table, self._sources[key], self._checkpoint.newest.checksum, marks
+                )
 
     def close(self) -> None:
         self._loader.close()

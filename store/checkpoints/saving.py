@@ -2,7 +2,6 @@
 
 import contextlib
 import datetime
-import weakref
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from ...core.errors import CheckpointError, InvalidArgumentError
 from ...core.files import make_folder
 from ..backend import TableBackend
 from ..protocol.safetensors_codec import Tensors
-from ..transfer.copier import Marks, copy_out
+from ..transfer.copier import KnownMarks, Marks, copy_out
 from .draft import Draft
 from .history import (
     Version,
@@ -25,20 +24,9 @@ from .history import (
 )
 from .manifest import Base, Manifest, SavedTable, read_manifest
 
-_REMEMBERED = 8
 _LONGEST_CHAIN = 16
 
-# For each table, its key and marks in the versions with these checksums.
-_marks: "weakref.WeakKeyDictionary[TableBackend, dict[str, tuple[str, Marks]]]"
-_marks = weakref.WeakKeyDictionary()
-
-
-def remember(table: TableBackend, key: str, checksum: str, marks: Marks) -> None:
-    """Note that the table equals a saved version at these marks, so that a delta can follow."""
-    known = _marks.setdefault(table, {})
-    known[checksum] = key, marks
-    if len(known) > _REMEMBERED:
-        del known[next(iter(known))]
+saved_marks = KnownMarks()
 
 
 def choose_base(
@@ -56,8 +44,7 @@ def choose_base(
         return None, {}
     if 2 * sum(delta.row_bytes for delta in chain[1:]) > chain[0].row_bytes:
         return None, {}
-    known = {key: _marks.get(table, {}).get(chain[-1].checksum) for key, table in tables.items()}
-    return chain[-1], {key: each[1] for key, each in known.items() if each and each[0] == key}
+    return chain[-1], saved_marks.of(tables, chain[-1].checksum)
 
 
 def save_version(
@@ -125,4 +112,4 @@ def _write_version(
     )
     checksum = draft.publish(manifest)
     for key, table in tables.items():
-        remember(table, key, checksum, copies[key].marks)
+        saved_marks.remember(table, key, checksum, copies[key].marks)

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from ...core.errors import InvalidArgumentError
 from ...core.native.arrays import Floats, Words
 from ..kernels.layers import STORED_DTYPES
-from ..local.row_access import reserve_for, set_counts
+from ..local.row_access import set_counts
 from ..local.table import ShardTable
 from ..options import TableOptions
 from ..protocol.safetensors_codec import BFLOAT16, Tensors
@@ -60,9 +60,16 @@ class StoredRows(NamedTuple):
             return rows * self.scales[part, None]
         return rows.astype(np.float32, copy=False)
 
-    def reserve_in(self, table: ShardTable) -> None:
-        with table.lock:
-            reserve_for(table.storage, self.ids)
+    def followed_by(self, later: "StoredRows") -> "StoredRows":
+        """Two deltas as one."""
+        replaced = np.concatenate([later.ids, later.erased])
+        kept = ~np.isin(self.ids, replaced)
+        rows: list[Any] = [
+            None if own is None else np.concatenate([own[kept], other])
+            for own, other in zip(self[:4], later[:4], strict=True)
+        ]
+        erased = self.erased[~np.isin(self.erased, replaced)]
+        return StoredRows(*rows)._replace(erased=np.concatenate([erased, later.erased]))
 
     def write_to(self, table: ShardTable) -> None:
         """Doing this twice has the same result."""

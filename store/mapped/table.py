@@ -39,7 +39,9 @@ class _View:
         restore = 0 if stored == self.dtype else layers.restore(options.dim, stored, self.dtype)
         self._layers = packed([*base.words, *overlay.words, rows.itemsize * options.dim, restore])
         self.words = words = np.zeros(layout.VIEW_WORDS, np.int64)
-        describe_rows(words, options.dim, self.dtype, options.init, options.init_scale, options.seed)
+        describe_rows(
+            words, options.dim, self.dtype, options.init, options.init_scale, options.seed
+        )
         words[layout.HEADER], words[layout.LAYERS] = address(header), self._layers.address
         words[layout.VIEW_GENERATION] = header[layout.GENERATION] + 1
         words[layout.WEIGHTS] = row_bytes(options.dim, self.dtype)
@@ -79,6 +81,8 @@ class MappedTable(TableBackend):
     def prepare(self, delta: StoredRows) -> Callable[[], None]:
         """Do the slow part of a change. The result makes it, and may be called again."""
         view = self._view
+        if delta.dtype != view.base.stored.dtype:
+            raise InvalidArgumentError(f"table {self.name!r} cannot take rows of {delta.dtype}")
         overlay, stop = view.overlay.with_entries(delta)
         rows = self._rows + len(delta.ids)
         for ids in (delta.ids, delta.erased):

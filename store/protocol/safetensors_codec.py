@@ -12,6 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...core.errors import InvalidArgumentError
+from ...core.memory.allocator import LINE_BYTES
+from ...core.native.arrays import address
 from .messages import frame
 
 Tensors: TypeAlias = dict[str, NDArray[Any]]
@@ -36,32 +38,53 @@ class _Entry(msgspec.Struct):
     data_offsets: tuple[int, int]
 
 
+_METADATA, _decode_entry = "__metadata__", msgspec.json.Decoder(_Entry).decode
+
+
 def size_of(tensors: Mapping[str, NDArray[Any]]) -> int:
     return sum(array.nbytes for array in tensors.values())
 
 
-def encode(tensors: Tensors) -> list[memoryview]:
-    """The header, then each array's own memory. Joined, they are a safetensors file."""
+def encode(tensors: Tensors, metadata: Mapping[str, str] | None = None) -> list[memoryview]:
+    """The header, then each array's own memory. Joined, they are a safetensors file.
+
+    With `metadata` it is one to be mapped, whose largest array starts a cache line if it can.
+    """
     # The widest first, so that every array is aligned.
     ordered = sorted(tensors.items(), key=lambda item: -item[1].itemsize)
-    entries, end = {}, 0
+    entries: dict[str, Any] = {} if metadata is None else {_METADATA: metadata}
+    end = 0
     for name, array in ordered:
         entries[name] = _Entry(_NAMES[array.dtype], list(array.shape), (end, end + array.nbytes))
         end += array.nbytes
     header = msgspec.json.encode(entries)
-    header += b" " * (-len(header) % 8)
+    padding = -len(header) % 8
+    if metadata is not None:
+        largest = max(tensors, key=lambda name: tensors[name].nbytes, default=None)
+        offset = entries[largest].data_offsets[0] if largest else 0
+        padding += -(8 + len(header) + padding + offset - offset % 8) % LINE_BYTES
+    header += b" " * padding
     start = memoryview(len(header).to_bytes(8, "little") + header)
     return [start, *(frame(np.ascontiguousarray(array)) for _, array in ordered)]
 
 
+def header_end(start: memoryview) -> int:
+    return 8 + int.from_bytes(start[:8], "little")
+
+
 def decode(parts: Sequence[memoryview]) -> Tensors:
     """Takes what `encode` gave, joined or not. The arrays share its memory."""
+    return decode_with_metadata(parts)[0]
+
+
+def decode_with_metadata(parts: Sequence[memoryview]) -> tuple[Tensors, dict[str, str]]:
     try:
-        start = 8 + int.from_bytes(parts[0][:8], "little")
-        entries = msgspec.json.decode(parts[0][8:start], type=dict[str, _Entry])
-        data = parts[0][start:]
-        memories = parts[1:] or [data[slice(*each.data_offsets)] for each in entries.values()]
-        return dict(zip(entries, map(_array, entries.values(), memories), strict=True))
+        start = header_end(parts[0])
+        listed = msgspec.json.decode(parts[0][8:start], type=dict[str, msgspec.Raw])
+        metadata = msgspec.json.decode(listed.pop(_METADATA, b"{}"), type=dict[str, str])
+        entries, data = list(map(_decode_entry, listed.values())), parts[0][start:]
+        memories = parts[1:] or [data[slice(*each.data_offsets)] for each in entries]
+        return dict(zip(listed, map(_array, entries, memories), strict=True)), metadata
     except (msgspec.DecodeError, ValueError, LookupError, OverflowError) as error:
         raise InvalidArgumentError(f"the bytes are not safetensors: {error}") from error
 
@@ -70,7 +93,7 @@ def _array(entry: _Entry, memory: memoryview) -> NDArray[Any]:
     array = np.frombuffer(memory, DTYPES[entry.dtype])
     if math.prod(entry.shape) != len(array) or min(entry.shape, default=0) < 0:
         raise ValueError(f"{len(array)} values do not have the shape {entry.shape}")
-    return (array.copy() if array.ctypes.data % array.itemsize else array).reshape(entry.shape)
+    return (array.copy() if address(array) % array.itemsize else array).reshape(entry.shape)
 
 
 def nest(groups: Mapping[int, Tensors]) -> Tensors:

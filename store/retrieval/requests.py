@@ -12,13 +12,12 @@ from ...core.limits import MAX_ROWS_PER_TABLE, MAX_TABLE_FRAME_BYTES
 from ...core.memory.headroom import reports_out_of_memory
 from ...core.native.arrays import Floats, Words
 from ..bags import checked_offsets
-from ..commit.shard_step import FindTable
 from ..kernels.ranking import METRICS
-from ..local.row_access import counts_of, find, set_counts
+from ..local.row_access import find, set_counts
 from ..local.table import ShardTable
 from ..protocol.messages import Count, Request, array_in, frame, parse
 from .sampler import Sampler, sampler_for
-from .search import search
+from .search import Searchable, search
 
 
 class _OfTable(msgspec.Struct):
@@ -45,8 +44,8 @@ def check_queries(queries: Floats) -> None:
         raise InvalidArgumentError(f"query {bad} is NaN or infinite, so no row is nearest to it")
 
 
-def retrieval_handlers(find_table: FindTable) -> dict[str, Callable[[Request], None]]:
-    def on_table(handler: Callable[[Request, ShardTable], Any]) -> Callable[[Request], None]:
+def retrieval_handlers(find_table: Callable[[str], Any]) -> dict[str, Callable[[Request], None]]:
+    def on_table(handler: Callable[[Request, Any], Any]) -> Callable[[Request], None]:
         @reports_out_of_memory
         def handle(request: Request) -> None:
             table = find_table(parse(request, _OfTable).uid)
@@ -64,16 +63,16 @@ def _words(request: Request) -> Words:
     return array_in(request.frames, 0, np.int64).copy()
 
 
-def _require_counted(table: ShardTable, remedy: str = "") -> None:
-    if not table.options.count:
+def _require_counted(table: Searchable, remedy: str = "") -> None:
+    if not table.is_counted:
         raise InvalidArgumentError(
             f"table {table.name!r} does not count its ids; make it with count=True{remedy}"
         )
 
 
-def _counts(request: Request, table: ShardTable) -> tuple[Any, ...]:
+def _counts(request: Request, table: Searchable) -> tuple[Any, ...]:
     _require_counted(table)
-    return {}, counts_of(table.view, find(table.view, _words(request)))
+    return {}, table.counts(_words(request))
 
 
 def _set_counts(request: Request, table: ShardTable) -> tuple[Any, ...]:
@@ -86,19 +85,20 @@ def _set_counts(request: Request, table: ShardTable) -> tuple[Any, ...]:
     return ({},)
 
 
-def _sampler(table: ShardTable, power: float) -> Sampler:
+def _sampler(table: Searchable, power: float) -> Sampler:
     if check_float("power", power):
         _require_counted(table, ", or sample uniformly with power=0")
-    return sampler_for(table.storage, power, table.shard[1])
+    return sampler_for(table.storage_to_sample(), power, table.shard[1])
 
 
-def _weights(request: Request, table: ShardTable) -> tuple[Any, ...]:
+def _weights(request: Request, table: Searchable) -> tuple[Any, ...]:
     sampler = _sampler(table, parse(request, _AtPower).power)
-    weights = sampler.weights(table.storage, find(table.view, _words(request)))
-    return {"total": sampler.total, "rows": len(table.storage)}, weights
+    storage = table.storage_to_sample()
+    weights = sampler.weights(storage, find(storage.view, _words(request)))
+    return {"total": sampler.total, "rows": len(table)}, weights
 
 
-def _draw(request: Request, table: ShardTable) -> tuple[Any, ...]:
+def _draw(request: Request, table: Searchable) -> tuple[Any, ...]:
     asked, places = parse(request, _Draw), _words(request)
     sampler = _sampler(table, asked.power)
     if len(places) and not 0 <= places.min() <= places.max() < asked.total:
@@ -111,14 +111,14 @@ def _draw(request: Request, table: ShardTable) -> tuple[Any, ...]:
     return {"total": sampler.total}, *sampler.draw(places)
 
 
-def _topk(request: Request, table: ShardTable) -> tuple[Any, ...]:
+def _topk(request: Request, table: Searchable) -> tuple[Any, ...]:
     asked, frames = parse(request, _Search), request.frames
     metric = METRICS.index(check_choice("metric", asked.metric, METRICS))
     queries = array_in(frames, 0, np.float32, asked.queries, table.dim).copy()
     check_queries(queries)
     excluded = array_in(frames, 1, np.int64).copy()
     offsets = checked_offsets(array_in(frames, 2, np.int64, asked.queries + 1), 1, len(excluded))
-    k = max(min(asked.k, len(table.storage)), 1)
+    k = max(min(asked.k, len(table)), 1)
     check_int("the bytes of one shard's reply", 8 * k * asked.queries, 0, MAX_TABLE_FRAME_BYTES)
-    found = search(table.storage, queries, k, metric, excluded, offsets)
-    return {"k": k, "rows": len(table.storage)}, *found
+    found = search(table, queries, k, metric, excluded, offsets)
+    return {"k": k, "rows": len(table)}, *found

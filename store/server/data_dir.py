@@ -13,7 +13,7 @@ from ..checkpoints.history import is_version, versions_in
 from ..checkpoints.loading import TableLoad
 from ..checkpoints.manifest import MANIFEST_FILE, damaged, read_manifest
 from ..checkpoints.reading import Checkpoint, opened
-from ..checkpoints.saving import remember
+from ..checkpoints.saving import saved_marks
 from ..embedded import EmbeddedTable
 from ..options import options_from
 from .directory import Directory, Entry
@@ -101,6 +101,6 @@ def _load(checkpoint: Checkpoint, notes: SnapshotNotes, memory: Allocator) -> li
         table.edits = own.edits
         # A load takes one shard of several for a change of layout, after which no delta can follow.
         if len(table) == checkpoint.manifest.tables[name].facts.rows:
-            remember(table, name, checkpoint.newest.checksum, [table.storage.mark()])
+            saved_marks.remember(table, name, checkpoint.newest.checksum, [table.storage.mark()])
         entries.append(Entry(own.uid, table, own.placement, None, restored_epoch=table.epoch))
     return entries

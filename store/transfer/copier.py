@@ -8,9 +8,10 @@ it, and that finds every shard at the same step.
 
 import itertools
 import time
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
+from weakref import WeakKeyDictionary
 
 import msgspec
 
@@ -27,7 +28,7 @@ Marks = list[Mark]  # one for each shard
 
 SMALLEST_PIECE_BYTES = 1 << 20
 _PIECES_PER_COPY, _LARGEST_PIECE_BYTES = 64, 32 << 20
-_MOST_ROUNDS = 64
+_MOST_ROUNDS, _REMEMBERED_VERSIONS = 64, 8
 # Shards whose counters differ for this long are not in the middle of a step: one missed a write.
 _SETTLING_SECONDS = 1.0
 
@@ -48,6 +49,30 @@ class Copied(NamedTuple):
     facts: TableFacts
     is_full: bool
     marks: Marks
+
+
+class KnownMarks:
+    """For each table, its key and its marks in the last few stored versions that it was in."""
+
+    def __init__(self) -> None:
+        self._known: WeakKeyDictionary[TableBackend, dict[Hashable, tuple[str, Marks]]]
+        self._known = WeakKeyDictionary()
+
+    def remember(self, table: TableBackend, key: str, version: Hashable, marks: Marks) -> None:
+        """Note that the table equals a version at these marks, so that a delta can follow."""
+        known = self._known.setdefault(table, {})
+        known[version] = key, marks
+        if len(known) > _REMEMBERED_VERSIONS:
+            del known[next(iter(known))]
+
+    def forget(self, version: Hashable) -> None:
+        for known in list(self._known.values()):
+            known.pop(version, None)
+
+    def of(self, tables: Mapping[str, TableBackend], version: Hashable) -> dict[str, Marks]:
+        """For those that the version has under the same keys."""
+        found = {key: self._known.get(table, {}).get(version) for key, table in tables.items()}
+        return {key: each[1] for key, each in found.items() if each and each[0] == key}
 
 
 def by_shards(tables: Mapping[str, TableBackend]) -> dict[tuple[Shard, ...], dict[str, str]]:

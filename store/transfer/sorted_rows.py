@@ -1,13 +1,13 @@
 """Turns tables' pieces into their rows sorted by id, one table at a time."""
 
 import mmap
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ...core.memory.headroom import require_memory
 from ...core.native.arrays import Words
+from ..mapped.stored_rows import StoredRows
 from ..options import TableOptions, options_from
 from ..protocol.messages import frame
 from ..protocol.safetensors_codec import Tensors
@@ -19,20 +19,26 @@ _ERASED, _NONE = -1, np.empty(0, np.int64)
 _SCRATCH_BYTES_PER_ID = 48
 
 
+class ChangesUnknownError(Exception):
+    """A table can only give all its rows."""
+
+
 class SortedRows:
     """A `Sink` for `weights_only`. Rows wait in `scratch`, so memory holds one table's at most."""
 
     piece_bytes = SMALLEST_PIECE_BYTES
 
-    def __init__(self, scratch: BinaryIO) -> None:
-        self._scratch = scratch
+    def __init__(self, scratch: BinaryIO, only_changes: bool = False) -> None:
+        self._scratch, self._only_changes = scratch, only_changes
         # In the order in which they apply: ids, and the place of their first row or `_ERASED`.
         self._runs: dict[str, list[tuple[Words, int]]] = {}
         self._counts: dict[str, list[Words]] = {}
         self.options: dict[str, TableOptions] = {}
 
     def begin(self, key: str, facts: TableFacts, is_full: bool) -> None:
-        if is_full:
+        if is_full and self._only_changes:
+            raise ChangesUnknownError
+        if is_full or key not in self.options:
             self._runs[key], self.options[key] = [], options_from(facts.options)[0]
             self._counts[key] = []
 
@@ -49,25 +55,28 @@ class SortedRows:
             self._runs[key].append((piece["ids"].copy(), first))
             self._counts[key].append(piece.get("occurrences", _NONE).copy())
 
-    def items(self, key: str) -> tuple[Words, NDArray[Any], Words]:
-        """The sorted ids, their rows in the table's dtype, and any counts. Once for each table."""
+    def items(self, key: str) -> StoredRows:
+        """Sorted by id, in the table's dtype. Once for each table."""
         counts = np.concatenate([_NONE, *self._counts.pop(key)])
-        runs, dim = self._runs.pop(key), self.options[key].dim
-        dtype = ROW_DTYPES[self.options[key].dtype]
-        if all(first == _ERASED for _, first in runs):
-            return _NONE, np.empty((0, dim), dtype), _NONE
+        runs, options = self._runs.pop(key), self.options[key]
+        dim, dtype = options.dim, ROW_DTYPES[options.dtype]
         count, row_bytes = sum(len(ids) for ids, _ in runs), dim * dtype.itemsize
         require_memory(count * (row_bytes + _SCRATCH_BYTES_PER_ID), f"sorting {count:,} rows")
-        ids = np.concatenate([ids for ids, _ in runs])
+        ids = np.concatenate([_NONE, *(ids for ids, _ in runs)])
         places = np.concatenate(
-            [first + np.arange(len(own)) * (first != _ERASED) for own, first in runs]
+            [_NONE, *(first + np.arange(len(own)) * (first != _ERASED) for own, first in runs)]
         )
-        last = _last_of_each(ids)
-        last = last[places[last] != _ERASED]
-        self._scratch.flush()
-        shape = self._scratch.tell() // row_bytes, dim
-        rows = np.ndarray(shape, dtype, mmap.mmap(self._scratch.fileno(), 0, prot=mmap.PROT_READ))
-        return ids[last], rows.take(places[last], axis=0), counts[last] if len(counts) else _NONE
+        last = _last_of_each(ids) if count else _NONE
+        is_erased = places[last] == _ERASED
+        kept, rows = last[~is_erased], np.empty((0, dim), dtype)
+        if len(kept):
+            self._scratch.flush()
+            mapping = mmap.mmap(self._scratch.fileno(), 0, prot=mmap.PROT_READ)
+            rows = np.ndarray((len(mapping) // row_bytes, dim), dtype, mapping)
+        own_counts = counts[kept] if options.count else None
+        return StoredRows(
+            ids[kept], rows.take(places[kept], 0), None, own_counts, ids[last[is_erased]]
+        )
 
 
 def _last_of_each(ids: Words) -> Words:

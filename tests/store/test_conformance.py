@@ -73,7 +73,7 @@ def make(request):
 
 def test_every_kind_in_the_package_is_tested_here():
     kinds = {kind.__name__ for kind in TableBackend.__subclasses__()}
-    assert kinds == {"EmbeddedTable", "RemoteTable"}
+    assert kinds == {"EmbeddedTable", "MappedTable", "RemoteTable"}
 
 
 def test_a_kind_that_lacks_an_operation_cannot_be_made():
@@ -197,6 +197,34 @@ def test_no_attribute_sends_a_request(make):
     with mock.patch.object(exchange.Exchange, "__init__", side_effect=AssertionError):
         for owner in (handle, handle.backend, *handle.backend.shards):
             assert [getattr(owner, name) for name in dir(owner) if name[0] != "_"]
+
+
+@pytest.fixture
+def mapped(embedded, tmp_path):
+    """Some of its rows are the base's, some a delta's, and one of the base's is erased."""
+    model = sl.Embedding(2, table=embedded)
+    embedded.erase([0])
+    embedded.put([7, 8], torch.ones(2, 2))
+    sl.export(model, torch.tensor([1, 2]), tmp_path, incremental=True)
+    embedded.erase([8])
+    embedded.put([0, 7], ROWS[2:4])
+    sl.export(model, torch.tensor([1, 2]), tmp_path, incremental=True)
+    return sl.load_model(tmp_path, mmap=True).tables["embedded"]
+
+
+def test_a_mapped_table_is_read_and_refuses_all_else(mapped, embedded, tmp_path):
+    check_reads(mapped)
+    for change in (
+        *(lambda step=step: step(mapped, embedded) for step in STEPS),
+        lambda: mapped.put([1], torch.ones(1, 2)),
+        lambda: mapped.erase([7]),
+        lambda: mapped.shrink(max_idle_steps=0),
+        lambda: copy.deepcopy(mapped),
+        lambda: pickle.dumps(mapped),
+        lambda: save(tmp_path / "checkpoint", mapped),
+    ):
+        with refused("is mapped from an export", mapped, embedded):
+            change()
 
 
 @pytest.fixture(params=["shm", "shards"])

@@ -66,6 +66,9 @@ def lookups():
         table = store.create_table("t", 2)
         table.put(IDS[:2], table.lookup(IDS[:2]), pin=True)
         table.items()
+    with tempfile.TemporaryDirectory() as folder:
+        sl.export(sl.Embedding(2), IDS, folder)
+        sl.load_model(folder, mmap=True)(IDS)
 
 
 def collectives():

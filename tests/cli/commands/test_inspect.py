@@ -2,7 +2,9 @@ import json
 import shutil
 
 import pytest
+import torch
 from graph_files import rewrite, sample_graph, sample_table
+from served_models import Scorer, flip_byte
 
 import sparseloom as sl
 
@@ -59,3 +61,19 @@ def test_other_files_and_folders_are_errors(run, tmp_path):
     for target, message in [(tmp_path, "holds no graph"), (tmp_path / "notes", "not a graph file")]:
         code, out, err = run("inspect", target)
         assert (code, out) == (1, "") and message in err
+
+
+def test_it_describes_a_chain_and_verifies_it_on_request(run, tmp_path):
+    model = Scorer(rows=3000)
+    model.publish(tmp_path)
+    model.features.tables["item"].erase([1, 2])
+    model.features.tables["user"].update([1], torch.ones(1, 8))
+    model.publish(tmp_path)
+    shown = json.loads(run("inspect", tmp_path, "--json").out)
+    chain = [(each["version"], each["rows"], each["erased"]) for each in shown["export"]["chain"]]
+    assert (chain, shown["tables"]) == ([(1, 6000, 0), (2, 1, 2)], {"user": 8, "item": 8})
+    out = run("inspect", tmp_path, "--verify").out
+    assert all(each in out for each in ("PooledLookup", "version 2", "6,000", "changes"))
+    flip_byte(path := next(tmp_path.glob("table-1*")), 9000)
+    code, _, err = run("inspect", tmp_path, "--verify")
+    assert code == 1 and path.name in err.replace("\n", "")

@@ -14,8 +14,8 @@ from torch import nn
 import sparseloom as sl
 from sparseloom.core import files as folder_swap
 from sparseloom.imperative.export import batch_sizes
-from sparseloom.imperative.export import load as export_loading
-from sparseloom.imperative.export import tables as export_tables
+from sparseloom.imperative.export.files import tables as export_tables
+from sparseloom.imperative.export.files import writing
 from sparseloom.store.transfer import copier
 from sparseloom.store.transfer.sorted_rows import SortedRows
 
@@ -253,7 +253,7 @@ def test_damage_names_the_file(kept, name, fault):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"version": 2}, "has format version 2"), ({"format": "other"}, "was not written by")],
+    [({"version": 3}, "has format version 3"), ({"format": "other"}, "was not written by")],
 )
 def test_another_format_is_refused(kept, change, message):
     manifest = kept / "manifest.json"
@@ -321,7 +321,7 @@ def test_a_failed_write_keeps_the_earlier_export(model, kept, monkeypatch):
     def full_disk(*_):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(export_tables, "_write_table", full_disk)
+    monkeypatch.setattr(writing, "write_table", full_disk)
     with pytest.raises(sl.CheckpointError, match="No space left"):
         sl.export(model, batch(3), kept)
     assert (contents(kept), list(kept.parent.iterdir())) == (contents(KEPT_EXPORT), [kept])
@@ -334,20 +334,20 @@ def test_a_load_that_overlaps_a_new_export_gives_the_new_one(model, folder, monk
         sl.export(train(model), batch(3), folder)
         return table
 
-    monkeypatch.setattr(export_loading, "read_table_file", read_then_replace)
+    monkeypatch.setattr(export_tables, "read_table_file", read_then_replace)
     arguments = batch(20)
     torch.testing.assert_close(sl.load_model(folder)(*arguments), model.eval()(*arguments))
 
 
 def test_an_update_while_the_files_are_written_reaches_none(model, tmp_path, monkeypatch):
-    write, arguments = export_tables._write_table, batch(20)
+    write, arguments = writing.write_table, batch(20)
     expected = train(model).eval()(*arguments)
 
     def write_then_train(*given):
         write(*given)
         train(model.train())
 
-    monkeypatch.setattr(export_tables, "_write_table", write_then_train)
+    monkeypatch.setattr(writing, "write_table", write_then_train)
     sl.export(model, batch(3), tmp_path)
     torch.testing.assert_close(sl.load_model(tmp_path)(*arguments), expected)
     assert not torch.allclose(model.eval()(*arguments), expected)

@@ -147,7 +147,7 @@ def test_a_child_runs_a_graph_that_a_thread_was_preparing_at_the_fork(run_python
         is_preparing, has_forked = threading.Event(), threading.Event()
 
         def pause(frame, event, _):
-            if frame.f_code.co_name == "compile_nodes":
+            if frame.f_code.co_name == "with_constants":
                 is_preparing.set()
                 has_forked.wait()
 

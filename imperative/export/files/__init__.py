@@ -1,0 +1,1 @@
+"""An export's folder: writing its versions, and reading them. See docs/formats.md."""

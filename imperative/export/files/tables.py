@@ -1,0 +1,152 @@
+"""The files that hold an export's rows: a base's tables and index, and deltas."""
+
+import functools
+import json
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ....store.embedded import EmbeddedTable
+from ....store.local.row_access import reserve_for
+from ....store.mapped.layer import build_index
+from ....store.mapped.stored_rows import NO_IDS, StoredRows
+from ....store.mapped.table import MappedTable
+from ....store.options import OptimizerSettings, TableOptions
+from ....store.protocol import safetensors_codec as tensor_bytes
+from ....store.protocol.messages import frame
+from ....store.protocol.safetensors_codec import Tensors
+from ....store.transfer.pieces import ROW_DTYPES
+from .folder import Export
+from .manifest import damaged
+
+LoadedTable = EmbeddedTable | MappedTable
+
+# A scale must not be 0, and 127 times it must stay finite however that rounds.
+_SCALE_RANGE = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max / 127.0001
+
+
+def as_stored(own: StoredRows, dtype: str | None) -> StoredRows:
+    """Takes rows in their table's dtype, which it may overwrite."""
+    if dtype in (None, own.dtype):
+        return own
+    rows = torch.from_numpy(own.widened(slice(None)))
+    if dtype != "int8":
+        kind = getattr(torch, str(dtype))
+        narrowed = rows.clamp_(-torch.finfo(kind).max, torch.finfo(kind).max).to(kind)
+        bits = narrowed.view(torch.int32 if dtype == "float32" else torch.int16)
+        return own._replace(rows=bits.numpy().view(ROW_DTYPES[str(dtype)]))
+    if rows.shape[1] == 1:  # its scale alone would be as large as the row
+        return own._replace(rows=rows.numpy())
+    scales = rows.abs().amax(dim=1).div_(127).clamp_(*_SCALE_RANGE)
+    small = rows.div_(scales[:, None]).round_().to(torch.int8)
+    return own._replace(rows=small.numpy(), scales=scales.numpy())
+
+
+def write_table(path: Path, options: TableOptions, stored: StoredRows) -> None:
+    kept = {"init": options.init, "init_scale": options.init_scale, "dtype": options.dtype}
+    if options.cache_rows:
+        kept["cache_rows"] = options.cache_rows
+    tensors = {"seed": np.array(options.seed, np.int64), **stored._replace(erased=NO_IDS).tensors()}
+    write_arrays(path, tensors, options=json.dumps(kept))
+
+
+def write_arrays(path: Path, tensors: Tensors, **metadata: str) -> None:
+    """The header gets a sum of the data, so that it tells this file from another version's."""
+    total = sum(map(_word_sum, tensors.values())) % 2**64
+    with path.open("xb") as file:
+        file.writelines(tensor_bytes.encode(tensors, {**metadata, "sum": f"{total:016x}"}))
+
+
+def _word_sum(array: NDArray[Any]) -> int:
+    data = np.frombuffer(frame(array), np.uint8)
+    whole = len(data) // 8 * 8
+    return int(data[:whole].view(np.uint64).sum()) + int(data[whole:].sum())
+
+
+def read_tables(
+    export: Export, numbers: list[int], *, mmap: bool = False, verify: bool = True
+) -> dict[int, LoadedTable]:
+    """These tables, with all deltas applied. Only mapped ones may go without `verify`."""
+    manifest, indexes = export.manifest, {}
+    if manifest.index:
+        with _blaming(export.folder / manifest.index):
+            indexes = tensor_bytes.decode([export.map(manifest.index, verify=verify)])
+    tables: dict[int, LoadedTable] = {}
+    for number in numbers:
+        entry = manifest.tables[number]
+        with _blaming(export.folder / entry.file):
+            options, stored = read_table_file(export.map(entry.file, verify=verify))
+            if mmap:
+                index = indexes[str(number)] if manifest.index else build_index(stored.ids)
+                tables[number] = MappedTable(entry.table, options, stored, index)
+            else:
+                tables[number] = table = EmbeddedTable(entry.table, options, OptimizerSettings())
+                table.storage.reserve(len(stored.ids))
+                stored.write_to(table)
+    for name in manifest.deltas:
+        for number, delta in read_delta(export, name, tables).items():
+            prepare_change(tables[number], delta)()
+    return tables
+
+
+def read_table_file(content: memoryview) -> tuple[TableOptions, StoredRows]:
+    tensors, metadata = tensor_bytes.decode_with_metadata([content])
+    kept = json.loads(metadata["options"])
+    options = TableOptions(
+        tensors["rows"].shape[1],
+        int(tensors["seed"]),
+        kept["init"],
+        kept["init_scale"],
+        # The table's own dtype, since its initial values are rounded to that.
+        kept.get("dtype", "float32"),
+        cache_rows=kept.get("cache_rows", 0),
+        count="counts" in tensors,
+    )
+    return options, StoredRows.checked(tensors, options)
+
+
+def read_delta(
+    export: Export, name: str, tables: Mapping[int, LoadedTable]
+) -> dict[int, StoredRows]:
+    """The changes to those of these tables that have any."""
+    with _blaming(export.folder / name):
+        parts = tensor_bytes.unnest(tensor_bytes.decode([export.read(name)]))
+        return {n: StoredRows.checked(parts[n], tables[n].options) for n in parts if n in tables}
+
+
+def describe_table(export: Export, name: str) -> dict[str, Any]:
+    with _blaming(export.folder / name):
+        options, stored = read_table_file(export.map(name, verify=False))
+    return {"dim": options.dim, "dtype": stored.dtype, "rows": len(stored.ids)}
+
+
+def count_changes(export: Export, name: str) -> dict[str, int]:
+    with _blaming(export.folder / name):
+        parts = tensor_bytes.unnest(tensor_bytes.decode([export.map(name, verify=False)])).values()
+        return {
+            "rows": sum(each["ids"].size for each in parts),
+            "erased": sum(each.get("erased", NO_IDS).size for each in parts),
+        }
+
+
+def prepare_change(table: LoadedTable, delta: StoredRows) -> Callable[[], None]:
+    """Takes the memory that the change needs. The result makes it, and may be called again."""
+    if isinstance(table, MappedTable):
+        return table.prepare(delta)
+    with table.lock:
+        reserve_for(table.storage, delta.ids)
+    return functools.partial(delta.write_to, table)
+
+
+@contextmanager
+def _blaming(path: Path) -> Iterator[None]:
+    """For a file that matches its checksum, and still is not what it should be."""
+    try:
+        yield
+    except (LookupError, TypeError, ValueError) as error:
+        raise damaged(path, repr(error)) from error

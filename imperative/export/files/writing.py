@@ -1,0 +1,138 @@
+"""Writes an export's next version: a base with all rows, or a delta with those that changed."""
+
+import tempfile
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import msgspec
+
+from ....core.process.locks import locked
+from ....graph.graph import Graph
+from ....store.backend import TableBackend
+from ....store.mapped.layer import build_index
+from ....store.protocol.safetensors_codec import nest
+from ....store.transfer.copier import KnownMarks, Marks, copy_out
+from ....store.transfer.sorted_rows import ChangesUnknownError, SortedRows
+from .manifest import Manifest, chain_suffix
+from .publishing import adding_files, exporting_to, replacing_folder
+from .tables import as_stored, write_arrays, write_table
+
+Tables = Mapping[str, TableBackend]  # by their keys in the graph
+
+_MOST_DELTAS = 128
+_exported_marks = KnownMarks()
+
+
+def write_version(
+    folder: Path,
+    manifest: Manifest,
+    graph: Graph,
+    tables: Tables,
+    dtype: str | None,
+    incremental: bool,
+) -> None:
+    """`manifest` has the layouts and the tables' names."""
+    with exporting_to(folder, incremental) as export:
+        earlier = export.manifest if export else None
+        manifest.number = earlier.number + 1 if earlier else 1
+        known, marks = earlier and _identity(folder, earlier, dtype), None
+        if incremental and earlier and _can_extend(earlier, manifest):
+            since = _exported_marks.of(tables, known)
+            with suppress(ChangesUnknownError):
+                if len(since) == len(tables):
+                    manifest, marks = _add_delta(
+                        folder, earlier, manifest, graph, tables, since, dtype
+                    )
+        if marks is None:
+            suffix = chain_suffix(manifest.number) if incremental else ""
+            manifest.graph = f"graph{suffix}.msgpack"
+            manifest.retired = list(earlier.files) if earlier and incremental else []
+            with (
+                adding_files(folder, manifest, suffix)
+                if incremental
+                else replacing_folder(folder, manifest)
+            ) as target:
+                graph.save(target / manifest.graph)
+                marks = _write_base(target, manifest, suffix, tables, dtype)
+        _exported_marks.forget(known)
+        if identity := _identity(folder, manifest, dtype):
+            for key, table in tables.items():
+                _exported_marks.remember(table, key, identity, marks[key])
+
+
+def _identity(folder: Path, manifest: Manifest, dtype: str | None) -> Hashable:
+    """It changes if a file is lost or touched, so that a damaged chain ends with a new base."""
+    try:
+        found = [(folder / name).stat() for name in manifest.files]
+    except OSError:
+        return None
+    times = tuple((each.st_size, each.st_mtime_ns) for each in found)
+    return dtype, tuple(manifest.files.values()), times
+
+
+def _can_extend(earlier: Manifest, manifest: Manifest) -> bool:
+    def size(names: list[str]) -> int:
+        return sum(earlier.files[name].bytes for name in names if name in earlier.files)
+
+    return (
+        [msgspec.structs.replace(each, file="") for each in earlier.tables] == manifest.tables
+        and len(earlier.deltas) < _MOST_DELTAS
+        and 2 * size(earlier.deltas) < size(earlier.base_files)
+    )
+
+
+@contextmanager
+def copied_rows(
+    tables: Tables, folder: Path, since: Mapping[str, Marks] | None = None
+) -> Iterator[tuple[SortedRows, dict[str, Marks]]]:
+    """The rows of one step, whoever trains the tables meanwhile. They wait in a file in `folder`."""
+    with tempfile.TemporaryFile(dir=folder) as scratch:
+        rows = SortedRows(scratch, only_changes=since is not None)
+        with locked(tables.values()):
+            copies = copy_out(tables, rows, since, weights_only=True)
+        yield rows, {key: each.marks for key, each in copies.items()}
+
+
+def _write_base(
+    folder: Path, manifest: Manifest, suffix: str, tables: Tables, dtype: str | None
+) -> dict[str, Marks]:
+    indexes = {}
+    with copied_rows(tables, folder) as (rows, marks):
+        for number, entry in enumerate(manifest.tables):
+            entry.file, options = f"table-{number}{suffix}.safetensors", rows.options[entry.key]
+            stored = as_stored(rows.items(entry.key), dtype)
+            write_table(folder / entry.file, options, stored)
+            indexes[str(number)] = build_index(stored.ids)
+            del stored
+    manifest.index = f"index{suffix}.safetensors"
+    write_arrays(folder / manifest.index, indexes)
+    return marks
+
+
+def _add_delta(
+    folder: Path,
+    earlier: Manifest,
+    wanted: Manifest,
+    graph: Graph,
+    tables: Tables,
+    since: Mapping[str, Marks],
+    dtype: str | None,
+) -> tuple[Manifest, dict[str, Marks]]:
+    suffix = chain_suffix(wanted.number)
+    manifest = msgspec.structs.replace(
+        wanted,
+        tables=earlier.tables,
+        files={name: each for name, each in earlier.files.items() if name != earlier.graph},
+        graph=f"graph{suffix}.msgpack",
+        index=earlier.index,
+        deltas=[*earlier.deltas, f"delta{suffix}.safetensors"],
+        retired=[*(e for e in earlier.retired if not e.startswith("graph")), earlier.graph],
+    )
+    with adding_files(folder, manifest, suffix):
+        graph.save(folder / manifest.graph)
+        with copied_rows(tables, folder, since) as (rows, marks):
+            changes = [as_stored(rows.items(entry.key), dtype) for entry in manifest.tables]
+        parts = {n: e.tensors() for n, e in enumerate(changes) if len(e.ids) or len(e.erased)}
+        write_arrays(folder / manifest.deltas[-1], nest(parts))
+    return manifest, marks
