@@ -72,9 +72,9 @@ from .imperative.distributed.membership import shutdown as shutdown
 from .imperative.engine.check_op import check_op as check_op
 from .imperative.engine.profile import Profile as Profile
 from .imperative.engine.profile import profile as profile
+from .imperative.export.save import export as export
 from .imperative.export.serving.model import ExportedModel as ExportedModel
 from .imperative.export.serving.model import load_model as load_model
-from .imperative.export.save import export as export
 from .imperative.nn.averaged import AveragedModel as AveragedModel
 from .imperative.nn.collection import EmbeddingCollection as EmbeddingCollection
 from .imperative.nn.embedding import Embedding as Embedding

@@ -72,13 +72,14 @@ def _program(contents: Contents, tables: Mapping[str, TableReference]) -> Progra
     )
 
 
-def _op(record: OpRecord, tables: Mapping[str, TableReference]) -> OpDef:
-    def with_tables(item: object) -> object:
-        if isinstance(item, list):
-            return list(map(with_tables, item))
-        return tables[item["table"]] if isinstance(item, dict) and "table" in item else item
+def _with_tables(item: object, tables: Mapping[str, TableReference]) -> object:
+    if isinstance(item, list):
+        return [_with_tables(each, tables) for each in item]
+    return tables[item["table"]] if isinstance(item, dict) and "table" in item else item
 
-    fields = {name: with_tables(item) for name, item in record.fields.items()}
+
+def _op(record: OpRecord, tables: Mapping[str, TableReference]) -> OpDef:
+    fields = {name: _with_tables(item, tables) for name, item in record.fields.items()}
     op = OpDef.from_dict({"op": record.op, "fields": fields})
     if isinstance(op, Aten):
         check_allowed(op)

@@ -25,8 +25,6 @@ from ...core.native.routines import routine
 from .hashing import mix
 from .lanes import Floats, parts
 from .layout import ABSENT, DIM, DTYPES, LAYERS, LINE_BYTES, WEIGHTS, WIDEN, begin_write, end_write
-
-
 from .row_formats import Row
 
 # How an export may store rows. Those of INT8 have a scale each.

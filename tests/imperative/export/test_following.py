@@ -91,14 +91,14 @@ def test_a_follower_logs_a_damaged_delta_once_and_goes_on_from_the_next_base(tmp
     with loaded._follower.lock:
         model.change().publish(tmp_path)
         flip_byte(path := tmp_path / deltas_of(tmp_path)[0], -1)
-    wait_until(lambda: caplog.records)
+    wait_until(lambda: "staying at version 1" in caplog.text)
     assert path.name in str(loaded.refresh_error)
     assert_equal(loaded(IDS), good)
     os.utime(path, (0, 0))  # the damage may fall into the clock tick of the write
     expected = model.change().publish(tmp_path)
     wait_until(lambda: loaded.version == 3 and loaded.refresh_error is None)
     assert_equal(loaded(IDS), expected)
-    (record,) = caplog.records
+    (record,) = [each for each in caplog.records if each.name == "sparseloom.serving"]
     assert path.name in record.getMessage()
     loaded.stop_following()
     assert not following_threads()
