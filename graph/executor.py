@@ -57,7 +57,8 @@ class Compiled:
         def listed(values: Iterable[Value]) -> str:
             return "".join(f"{names.setdefault(value, f'v{len(names)}')}, " for value in values)
 
-        scope, lines = {}, []
+        scope: dict[str, Any] = {}
+        lines = []
         for number, node in enumerate(self._nodes):
             scope[f"f{number}"] = _function_for(node, is_serving)
             freed = listed(value for value in node.frees if value not in kept)

@@ -20,7 +20,8 @@ def describe_export(export: Export, verify: bool) -> Facts:
         export.map(name, verify=verify)
     tables = {entry.name: describe_table(export, entry.file) for entry in manifest.tables}
     base = manifest.base_files or list(manifest.files)
-    chain = [{"rows": sum(each["rows"] for each in tables.values()), "erased": 0, "files": base}]
+    rows = sum(each["rows"] for each in tables.values())
+    chain: list[Facts] = [{"rows": rows, "erased": 0, "files": base}]
     chain += [{**count_changes(export, name), "files": [name]} for name in manifest.deltas]
     for number, link in enumerate(chain, manifest.number - len(manifest.deltas)):
         written = max((export.folder / name).stat().st_mtime for name in link["files"])

@@ -9,7 +9,7 @@ from ...core.checks import check_int
 from ...core.errors import InvalidArgumentError
 from ...core.memory.headroom import require_memory
 from ...core.native.arrays import Words, address, packed
-from ..kernels.layers import index_entries
+from ..kernels.layers import MASK, index_entries
 from .stored_rows import StoredRows
 
 Index = NDArray[np.uint32]
@@ -39,7 +39,7 @@ class Layer:
     def __init__(
         self, stored: StoredRows, index: Index, is_erased: NDArray[np.bool_] | None = None
     ) -> None:
-        if (index.dtype, index.shape) != (np.uint32, (index_slots(len(stored.ids)),)):
+        if index.dtype != np.uint32 or index.shape != (index_slots(len(stored.ids)),):
             raise InvalidArgumentError(f"the index is not one of {len(stored.ids):,} rows")
         self.stored, self.index, self.is_erased = stored, index, is_erased
         self.words = packed(_words(stored.ids, index, stored.rows, stored.scales, is_erased))
@@ -66,8 +66,8 @@ class Overlay(Layer):
         super().__init__(StoredRows(*arrays[:4]), build_index(arrays[0], self.used), arrays[4])
 
     def indexed(self) -> Words:
-        entries = self.index[self.index != 0] & ((1 << len(self.stored.ids).bit_length()) - 1)
-        return entries.astype(np.int64) - 1
+        slots: Words = self.index[self.index != 0].astype(np.int64)
+        return (slots & int(self.words[MASK])) - 1
 
     def with_entries(self, delta: StoredRows) -> tuple["Overlay", int]:
         """Itself or a larger one, with the delta after `used`, and where that ends.

@@ -42,7 +42,7 @@ class StoredRows(NamedTuple):
         for name, (dtype, *shape) in wanted.items():
             if (tensors[name].dtype, list(tensors[name].shape)) != (dtype, shape):
                 raise InvalidArgumentError(f"{name} must be {np.dtype(dtype)} of shape {shape}")
-        return cls(**{name: tensors[name] for name in wanted})  # type: ignore[arg-type]
+        return cls(**{name: tensors[name] for name in wanted})
 
     @property
     def dtype(self) -> str:
@@ -57,7 +57,7 @@ class StoredRows(NamedTuple):
         if rows.dtype == BFLOAT16:
             return (rows.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
         if self.scales is not None:
-            return rows * self.scales[part, None]
+            return np.multiply(rows, self.scales[part, None], dtype=np.float32)
         return rows.astype(np.float32, copy=False)
 
     def followed_by(self, later: "StoredRows") -> "StoredRows":

@@ -86,7 +86,7 @@ class MappedTable(TableBackend):
         overlay, stop = view.overlay.with_entries(delta)
         rows = self._rows + len(delta.ids)
         for ids in (delta.ids, delta.erased):
-            rows -= np.count_nonzero(view.locate(ids) != layout.ABSENT)
+            rows -= int(np.count_nonzero(view.locate(ids) != layout.ABSENT))
         if overlay is not view.overlay:
             view = _View(self.options, view.header, view.base, overlay)
 
@@ -96,7 +96,7 @@ class MappedTable(TableBackend):
                 sampled, self._sampled = self._sampled, None
                 self._publish(view)
                 layers.index_entries(overlay.words.address, overlay.used, stop, view.address)
-                overlay.used, self._rows = stop, int(rows)
+                overlay.used, self._rows = stop, rows
                 if sampled is not None:
                     _without_rows(delta.ids, delta.counts, delta.erased).write_to(sampled)
                     self._sampled = sampled

@@ -29,7 +29,7 @@ _ATTEMPTS = 20
 
 
 class Export:
-    """One version. What it gives has been checked in memory, so no later export can get mixed in."""
+    """One version. Files are checked in memory, so no later export can get mixed in."""
 
     def __init__(self, folder: Path, data: bytes) -> None:
         self.folder, self.data, self.manifest = folder, data, decode_manifest(folder, data)

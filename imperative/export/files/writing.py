@@ -86,7 +86,7 @@ def _can_extend(earlier: Manifest, manifest: Manifest) -> bool:
 def copied_rows(
     tables: Tables, folder: Path, since: Mapping[str, Marks] | None = None
 ) -> Iterator[tuple[SortedRows, dict[str, Marks]]]:
-    """The rows of one step, whoever trains the tables meanwhile. They wait in a file in `folder`."""
+    """The rows of one step, whoever trains the tables meanwhile. They wait in `folder`."""
     with tempfile.TemporaryFile(dir=folder) as scratch:
         rows = SortedRows(scratch, only_changes=since is not None)
         with locked(tables.values()):

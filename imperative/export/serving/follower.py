@@ -78,7 +78,11 @@ class Follower:
             self._stop.detach()
             self._stop = None
             # At its first call, since most children never make one.
-            self.gate.due.append(lambda: self._stop or self.follow(self._period))
+            self.gate.due.append(self._follow_again)
+
+    def _follow_again(self) -> None:
+        if self._stop is None:
+            self.follow(self._period)
 
 
 def _follow(reference: "weakref.ref[Follower]", period: float, stopped: threading.Event) -> None:

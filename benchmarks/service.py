@@ -1,0 +1,102 @@
+"""Latencies of examples/http_service.py under steady load, with and without a delta each second.
+
+The one worker has a core to itself. The client shares the other with the exporter.
+"""
+
+import http.client
+import json
+import multiprocessing
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import numpy as np
+import torch
+from serving import ROWS, Trained
+from timing import print_head, print_row
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+RATE, SECONDS, ROUNDS = 500, 8, 3
+
+
+def exporter(root: Path, pipe: Connection) -> None:
+    """Each second it exports a delta of 1% to the folder that it was last told, if any."""
+    os.nice(19)
+    torch.set_num_threads(1)
+    trained, folder = Trained(ROWS), None
+    for name in ("served", "elsewhere"):
+        trained.export(root / name, incremental=True)
+    pipe.send([json.dumps({"ids": each.tolist()}) for each in trained.requests(5000, 1)[0]])
+    while True:
+        started = time.monotonic()
+        if folder:
+            trained.change_one_percent()
+            trained.export(root / folder, incremental=True)
+        if pipe.poll(max(started + 1 - time.monotonic(), 0)):
+            pipe.send(folder := pipe.recv())
+
+
+def latencies(client: http.client.HTTPConnection, bodies: list[str]) -> list[float]:
+    """Each counts from when its request was due, so one slow answer delays those behind it."""
+    found, start = [], time.perf_counter()
+    for number in range(RATE * SECONDS):
+        due = start + number / RATE
+        time.sleep(max(due - time.perf_counter(), 0))
+        body = bodies[number % len(bodies)].encode()
+        client.request("POST", "/score", body, {"content-type": "application/json"})
+        assert b"scores" in client.getresponse().read()
+        found.append(1000 * (time.perf_counter() - due))
+    return found
+
+
+def version_of(client: http.client.HTTPConnection) -> int:
+    client.request("GET", "/health")
+    return json.load(client.getresponse())["version"]
+
+
+def main() -> None:
+    first, *_, last = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, {last})
+    with tempfile.TemporaryDirectory() as root, socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        pipe, other_end = multiprocessing.Pipe()
+        job = multiprocessing.Process(target=exporter, args=(Path(root), other_end), daemon=True)
+        job.start()
+        bodies = pipe.recv()
+        flags = f"http_service:app --fd {listener.fileno()} --log-level warning --timeout-keep-alive 600"
+        server = subprocess.Popen(
+            [sys.executable, "-m", "uvicorn", "--app-dir", EXAMPLES, *flags.split()],
+            env={**os.environ, "MODEL": f"{root}/served"},
+            pass_fds=[listener.fileno()],
+            preexec_fn=lambda: os.sched_setaffinity(0, {first}),
+        )
+        try:
+            client = http.client.HTTPConnection(*listener.getsockname(), timeout=120)
+            version_of(client)
+            cases = {
+                "At rest": None,
+                "Exports that it does not follow": "elsewhere",
+                "Refreshing": "served",
+            }
+            found: dict[str, list[float]] = {name: [] for name in cases}
+            for round_number in range(-1, ROUNDS):  # the first warms up
+                for name, folder in cases.items():
+                    if round_number >= 0 or folder == "served":
+                        pipe.send(folder)
+                        pipe.recv()
+                        time.sleep(0.3)
+                        found[name] += latencies(client, bodies) * (round_number >= 0)
+            assert version_of(client) > ROUNDS * SECONDS
+        finally:
+            server.terminate()
+            job.terminate()
+            server.wait()
+    print_head(f"{RATE} requests a second", "Median, ms", "p99, ms", "p99 over that at rest")
+    for name, own in found.items():
+        median, tail = map(float, np.percentile(own, [50, 99]))
+        print_row(name, median, tail, tail / float(np.percentile(found["At rest"], 99)))
