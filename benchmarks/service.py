@@ -68,7 +68,7 @@ def main() -> None:
         job = multiprocessing.Process(target=exporter, args=(Path(root), other_end), daemon=True)
         job.start()
         bodies = pipe.recv()
-        flags = f"http_service:app --fd {listener.fileno()} --log-level warning --timeout-keep-alive 600"
+        flags = f"http_service:app --fd {listener.fileno()} --log-level warning"
         server = subprocess.Popen(
             [sys.executable, "-m", "uvicorn", "--app-dir", EXAMPLES, *flags.split()],
             env={**os.environ, "MODEL": f"{root}/served"},

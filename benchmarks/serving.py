@@ -138,7 +138,7 @@ def memory(root: Path) -> None:
         totals.append(1024 * sum(int(each.stdout.readline()) for each in workers))
         for each in workers:
             print(file=each.stdin, flush=True)
-    assert not any([each.wait() for each in workers])
+    assert [each.wait() for each in workers] == [0] * 4
     floats, bytes_ = totals[3] - totals[1], totals[7] - totals[5]
     print_head("Four workers that have read every row", "MB in all", "x the float32 rows")
     for name, size in (("float32", floats), ("int8", bytes_)):

@@ -8,23 +8,38 @@ index can give a wrong answer, but leads nowhere outside the arrays.
 import numpy as np
 from numpy.typing import NDArray
 
-from ...core.native.emitting import emitted
+from ...core.native.emitting import I8, builder, emitted, word
 from ...core.native.intrinsics import (
+    STACK_WORDS,
     address_of,
     field,
     load_byte,
     load_u32,
+    load_word,
+    lowest_bit,
     prefetch,
     run,
     set_field,
     shift_right,
+    stack_words,
     store_u32,
 )
 from ...core.native.jit import called, inlined, kernel
 from ...core.native.routines import routine
 from .hashing import mix
-from .lanes import Floats, parts
-from .layout import ABSENT, DIM, DTYPES, LAYERS, LINE_BYTES, WEIGHTS, WIDEN, begin_write, end_write
+from .lanes import Bits, Floats, parts
+from .layout import (
+    ABSENT,
+    DIM,
+    DTYPES,
+    LAYERS,
+    LINE_BYTES,
+    LOOKAHEAD,
+    WEIGHTS,
+    WIDEN,
+    begin_write,
+    end_write,
+)
 from .row_formats import Row
 
 # How an export may store rows. Those of INT8 have a scale each.
@@ -36,7 +51,7 @@ IDS, ROWS, SCALES, ERASED, INDEX, SLOTS, MASK, ENTRIES, LAYER_WORDS = range(9)
 # What a view's LAYERS leads to. RESTORE is 0 if rows are stored in the table's own dtype.
 BASE, OVERLAY, ROW_BYTES, RESTORE = 0, LAYER_WORDS, 2 * LAYER_WORDS, 2 * LAYER_WORDS + 1
 
-_BLOCK = 32
+_WINDOW = 8
 
 
 @routine
@@ -51,51 +66,44 @@ def restore(dim: int, stored: int, dtype: int, /, target: int, source: int, scal
 
 
 @emitted
-def _home(layer: int, key: int) -> int:
-    slot = shift_right(shift_right(mix(key), 33) * field(layer, SLOTS), 31)
-    return field(layer, INDEX) + 4 * slot
+def _home(index: int, slots: int, hashed: int) -> int:
+    return index + 4 * shift_right(shift_right(hashed, 33) * slots, 31)
 
 
 @emitted
-def _tag(layer: int, key: int) -> int:
-    return mix(key) & 0xFFFFFFFF & (field(layer, MASK) ^ -1)
+def _tag(hashed: int, mask: int) -> int:
+    return hashed & 0xFFFFFFFF & (mask ^ -1)
 
 
 @emitted
-def _entry(layer: int, slot: int) -> int:
-    return (load_u32(slot) & field(layer, MASK)) - 1
+def _first_candidate(slot: int, tag: int, mask: int) -> int:
+    """The address of the first of `_WINDOW` slots that is free or has the tag; else the last's."""
+    slots = Floats.load(slot, _WINDOW).bits()
+    has_tag = (slots & Bits.low_half(mask ^ -1)).equals(Bits.low_half(tag))
+    found = builder().bitcast(builder().or_(has_tag, slots.equals(Bits.of(0))), I8)
+    return slot + 4 * lowest_bit(word(found) | 1 << _WINDOW - 1)
 
 
-@inlined
-def _slot_of(layer: int, key: int, is_guess: bool) -> int:
-    """The address of the id's slot or of a free one, else 0. A guess does not compare the id."""
-    slot, tag, mask = _home(layer, key), _tag(layer, key), field(layer, MASK)
-    for _ in range(field(layer, SLOTS)):
+@called
+def _slot_of(layer: int, key: int) -> int:
+    """The address of the id's slot or of a free one, else 0."""
+    index, slots, mask = field(layer, INDEX), field(layer, SLOTS), field(layer, MASK)
+    slot, tag = _home(index, slots, mix(key)), _tag(mix(key), mask)
+    for _ in range(slots):
         if load_u32(slot) == 0:
             return slot
-        entry = _entry(layer, slot)
+        entry = (load_u32(slot) & mask) - 1
         is_candidate = load_u32(slot) & ~mask == tag and 0 <= entry < field(layer, ENTRIES)
-        if is_candidate and (is_guess or field(field(layer, IDS), entry) == key):
+        if is_candidate and field(field(layer, IDS), entry) == key:
             return slot
-        slot += 4
-        if slot == field(layer, INDEX) + 4 * field(layer, SLOTS):
-            slot = field(layer, INDEX)
+        slot = slot + 4 if slot + 4 < index + 4 * slots else index
     return 0
 
 
 @inlined
-def _find(layer: int, key: int, is_guess: bool) -> int:
-    slot = _slot_of(layer, key, is_guess)
-    return _entry(layer, slot) if slot else ABSENT
-
-
-@inlined
-def _place(layers: int, key: int, is_guess: bool) -> int:
-    """That of an erased id is its overlay's entry."""
-    entry = _find(layers + 8 * OVERLAY, key, is_guess)
-    if entry == ABSENT:
-        return _find(layers, key, is_guess)
-    return field(layers, ENTRIES) + entry
+def _find(layer: int, key: int) -> int:
+    slot = _slot_of(layer, key)
+    return (load_u32(slot) & field(layer, MASK)) - 1 if slot else ABSENT
 
 
 @inlined
@@ -107,38 +115,57 @@ def _layer_and_entry(layers: int, place: int) -> tuple[int, int]:
 
 @emitted
 def prefetch_slots(view: int, key: int) -> None:
-    prefetch(_home(field(view, LAYERS), key))
-    prefetch(_home(field(view, LAYERS) + 8 * OVERLAY, key))
+    for layer in (field(view, LAYERS), field(view, LAYERS) + 8 * OVERLAY):
+        prefetch(_home(field(layer, INDEX), field(layer, SLOTS), mix(key)))
 
 
 @called
-def find_places(view: int, ids: int, id_stride: int, count: int, places: int) -> int:
+def _find_in(layer: int, size: int, ids: int, stride: int, count: int, entries: int) -> None:
+    """Fill `entries`, and start to fetch their rows, which have this size.
+
+    Each loop finds the memory that the one before asked for, and has no unpredictable branch.
+    """
+    index, slots, mask = field(layer, INDEX), field(layer, SLOTS), field(layer, MASK)
+    keys, rows, scales = field(layer, IDS), field(layer, ROWS), field(layer, SCALES)
+    last_window, known = index + 4 * (slots - _WINDOW), field(layer, ENTRIES)
+    for i in range(count):
+        hashed = mix(load_word(ids + i * stride))
+        set_field(entries, i, hashed)
+        prefetch(_home(index, slots, hashed))
+    for i in range(count):
+        slot, entry = _home(index, slots, field(entries, i)), known
+        if slot <= last_window:
+            content = load_u32(_first_candidate(slot, _tag(field(entries, i), mask), mask))
+            entry = (content & mask) - 1
+        set_field(entries, i, entry)
+        prefetch(keys + 8 * entry)
+        prefetch(rows + size * entry)
+        prefetch(scales + 4 * entry if scales else rows + size * entry + min(size - 1, LINE_BYTES))
+    for i in range(count):
+        key, entry = load_word(ids + i * stride), field(entries, i)
+        if entry >= known or (entry != ABSENT and field(keys, entry) != key):
+            set_field(entries, i, _find(layer, key))
+
+
+@called
+def find_places(view: int, ids: int, stride: int, count: int, places: int) -> int:
     """Fill `places`, and start to fetch the rows. Returns how many ids are absent."""
-    layers, absent = field(view, LAYERS), 0
-    size = field(layers, ROW_BYTES)
-    # Three stages, a block apart, so that each finds the memory that the one before asked for.
-    for start in range(-2 * _BLOCK, count, _BLOCK):
-        for i in range(start + 2 * _BLOCK, min(start + 3 * _BLOCK, count)):
-            prefetch_slots(view, field(ids + i * id_stride, 0))
-        for i in range(max(start + _BLOCK, 0), min(start + 2 * _BLOCK, count)):
-            place = _place(layers, field(ids + i * id_stride, 0), True)
-            set_field(places, i, place)
-            layer, entry = _layer_and_entry(layers, max(place, 0))
-            prefetch(field(layer, IDS) + 8 * entry)
-            prefetch(field(layer, ROWS) + size * entry)
-            prefetch(field(layer, ROWS) + size * entry + min(size - 1, LINE_BYTES))
-            if field(layer, SCALES):
-                prefetch(field(layer, SCALES) + 4 * entry)
-        for i in range(max(start, 0), min(start + _BLOCK, count)):
-            key, place = field(ids + i * id_stride, 0), field(places, i)
-            layer, entry = _layer_and_entry(layers, place)
-            if place != ABSENT and field(field(layer, IDS), entry) != key:
-                place = _place(layers, key, False)
-                layer, entry = _layer_and_entry(layers, place)
-            if layer != layers and load_byte(field(layer, ERASED) + entry):
-                place = ABSENT
-            set_field(places, i, place)
-            absent += place == ABSENT
+    base, changed, absent, start = field(view, LAYERS), stack_words(), 0, 0
+    overlay, size = base + 8 * OVERLAY, field(base, ROW_BYTES)
+    while start < count:
+        own, found = ids + start * stride, places + 8 * start
+        block = min(STACK_WORDS, count - start)
+        _find_in(base, size, own, stride, block, found)
+        if field(overlay, ENTRIES):
+            _find_in(overlay, size, own, stride, block, changed)
+            for i in range(block):
+                entry = field(changed, i)
+                is_erased = load_byte(field(overlay, ERASED) + max(entry, 0))
+                place = ABSENT if is_erased else field(base, ENTRIES) + entry
+                set_field(found, i, field(found, i) if entry == ABSENT else place)
+        for i in range(block):
+            absent += field(found, i) == ABSENT
+        start += block
     return absent
 
 
@@ -181,7 +208,7 @@ def mark_newest(view: int, start: int, is_newest: NDArray[np.bool_]) -> None:
     layers = field(view, LAYERS)
     for i in range(len(is_newest)):
         layer, entry = _layer_and_entry(layers, start + i)
-        found = _find(layers + 8 * OVERLAY, field(field(layer, IDS), entry), False)
+        found = _find(layers + 8 * OVERLAY, field(field(layer, IDS), entry))
         if layer == layers:
             is_newest[i] = found == ABSENT
         else:
@@ -196,8 +223,9 @@ def index_entries(layer: int, start: int, stop: int, view: int) -> None:
     """
     ids, writing = field(layer, IDS), begin_write(view) if view else 0
     for entry in range(start, stop):
-        prefetch(_home(layer, field(ids, min(entry + _BLOCK, stop - 1))))
+        ahead = mix(field(ids, min(entry + LOOKAHEAD, stop - 1)))
+        prefetch(_home(field(layer, INDEX), field(layer, SLOTS), ahead))
         key = field(ids, entry)
-        store_u32(_slot_of(layer, key, False), _tag(layer, key) | (entry + 1))
+        store_u32(_slot_of(layer, key), _tag(mix(key), field(layer, MASK)) | (entry + 1))
     if view:
         end_write(view, writing)

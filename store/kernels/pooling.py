@@ -224,8 +224,9 @@ def pool(
         zero_bytes(spare, 4 * dim)
         if has_layers is not None and not lists and field(source, LAYERS):
             layers.to_rows(source, count, rows, spare + spare_bytes)
-            is_plain = False
-        if is_fetched:
+            if absent or not is_plain:
+                _to_addresses(source, bags, ids, step, count, rows, spare, absent)
+        elif is_fetched:
             for i in range(count):
                 id_mark = load_u32(own_marks + 4 * i)
                 row = source + 4 * dim * place_in_list(id_mark)
