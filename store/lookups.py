@@ -249,8 +249,8 @@ class SmallLookups:
         words = packed((0, 0, ids, 0, 0, self._features, samples, *self._padding))
         cursor, routines = words.address, _routines(dim, views.dtypes, False)
         sources = readers.sharing.address, views.address, routines.address
-        how = dim, self._samples_per_task, False, address(out)
-        pooling.pool(cursor, cursor + 16, *sources, 0, 0, False, *how, 0, views.has_layers)
+        how = 0, 0, False, dim, self._samples_per_task, False, address(out), 0, views.has_layers
+        pooling.pool(*(cursor, cursor + 16, *sources, *how))
         return out if stable_sequences(count, views.address, 0) == before else None
 
 

@@ -13,7 +13,6 @@ from ...core.native.intrinsics import (
     STACK_WORDS,
     address_of,
     field,
-    load_byte,
     load_u32,
     load_word,
     lowest_bit,
@@ -47,7 +46,8 @@ STORED_DTYPES = (*DTYPES, "int8")
 INT8 = len(DTYPES)
 
 # A layer, in int64 words. MASK covers the bits of a slot that hold an entry's number plus one.
-IDS, ROWS, SCALES, ERASED, INDEX, SLOTS, MASK, ENTRIES, LAYER_WORDS = range(9)
+# An overlay's ROWS are addresses, and 0 for an erased id.
+IDS, ROWS, SCALES, INDEX, SLOTS, MASK, ENTRIES, LAYER_WORDS = range(8)
 # What a view's LAYERS leads to. RESTORE is 0 if rows are stored in the table's own dtype.
 BASE, OVERLAY, ROW_BYTES, RESTORE = 0, LAYER_WORDS, 2 * LAYER_WORDS, 2 * LAYER_WORDS + 1
 
@@ -157,10 +157,10 @@ def find_places(view: int, ids: int, stride: int, count: int, places: int) -> in
         block = min(STACK_WORDS, count - start)
         _find_in(base, size, own, stride, block, found)
         if field(overlay, ENTRIES):
-            _find_in(overlay, size, own, stride, block, changed)
+            _find_in(overlay, 8, own, stride, block, changed)
             for i in range(block):
                 entry = field(changed, i)
-                is_erased = load_byte(field(overlay, ERASED) + max(entry, 0))
+                is_erased = field(field(overlay, ROWS), max(entry, 0)) == 0
                 place = ABSENT if is_erased else field(base, ENTRIES) + entry
                 set_field(found, i, field(found, i) if entry == ABSENT else place)
         for i in range(block):
@@ -175,6 +175,8 @@ def row_at(view: int, place: int, spare: int) -> int:
     layers = field(view, LAYERS)
     layer, entry = _layer_and_entry(layers, place)
     stored = field(layer, ROWS) + field(layers, ROW_BYTES) * entry
+    if layer != layers:
+        stored = field(field(layer, ROWS), entry)
     if not field(layers, RESTORE):
         return stored
     run(field(layers, RESTORE), spare, stored, field(layer, SCALES) + 4 * entry)
@@ -212,7 +214,7 @@ def mark_newest(view: int, start: int, is_newest: NDArray[np.bool_]) -> None:
         if layer == layers:
             is_newest[i] = found == ABSENT
         else:
-            is_newest[i] = found == entry and not load_byte(field(layer, ERASED) + entry)
+            is_newest[i] = found == entry and field(field(layer, ROWS), entry) != 0
 
 
 @kernel

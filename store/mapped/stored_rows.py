@@ -19,6 +19,10 @@ _FLOATS_AT_ONCE = 1 << 20
 NO_IDS: Words = np.empty(0, np.int64)
 
 
+def dtype_of(rows: NDArray[Any]) -> str:
+    return _DTYPES[rows.dtype]
+
+
 class StoredRows(NamedTuple):
     """No id comes twice, in `ids` and `erased` together."""
 
@@ -44,10 +48,6 @@ class StoredRows(NamedTuple):
                 raise InvalidArgumentError(f"{name} must be {np.dtype(dtype)} of shape {shape}")
         return cls(**{name: tensors[name] for name in wanted})
 
-    @property
-    def dtype(self) -> str:
-        return _DTYPES[self.rows.dtype]
-
     def tensors(self) -> Tensors:
         found = {name: each for name, each in self._asdict().items() if each is not None}
         return {name: each for name, each in found.items() if len(each) or name != "erased"}
@@ -57,19 +57,8 @@ class StoredRows(NamedTuple):
         if rows.dtype == BFLOAT16:
             return (rows.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
         if self.scales is not None:
-            return np.multiply(rows, self.scales[part, None], dtype=np.float32)
+            rows = rows * self.scales[part, None]
         return rows.astype(np.float32, copy=False)
-
-    def followed_by(self, later: "StoredRows") -> "StoredRows":
-        """Two deltas as one."""
-        replaced = np.concatenate([later.ids, later.erased])
-        kept = ~np.isin(self.ids, replaced)
-        rows: list[Any] = [
-            None if own is None else np.concatenate([own[kept], other])
-            for own, other in zip(self[:4], later[:4], strict=True)
-        ]
-        erased = self.erased[~np.isin(self.erased, replaced)]
-        return StoredRows(*rows)._replace(erased=np.concatenate([erased, later.erased]))
 
     def write_to(self, table: ShardTable) -> None:
         """Doing this twice has the same result."""
@@ -82,3 +71,13 @@ class StoredRows(NamedTuple):
                 table.put(self.ids[part], self.widened(part))
                 if self.counts is not None:
                     set_counts(table.storage, self.ids[part], self.counts[part])
+
+
+def last_of_each(ids: Words) -> Words:
+    """The last place of each distinct id, in the order of the ids."""
+    if not len(ids):
+        return NO_IDS
+    order = np.argsort(ids)
+    ordered = ids[order]
+    is_first = np.append(True, ordered[1:] != ordered[:-1])
+    return order if is_first.all() else np.maximum.reduceat(order, np.flatnonzero(is_first))

@@ -1,4 +1,4 @@
-"""A table that reads an export's base where it lies, under a private overlay of its deltas."""
+"""A table that reads an export's base and deltas where they lie. Only the overlay is private."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -22,8 +22,8 @@ from ..local.storage import Storage
 from ..local.table import ShardTable
 from ..lookups import THIS_PROCESS
 from ..options import OptimizerSettings, TableOptions
-from .layer import Index, Layer, Overlay
-from .stored_rows import NO_IDS, StoredRows
+from .layer import Entries, Index, Layer, Overlay
+from .stored_rows import NO_IDS, StoredRows, dtype_of
 
 # A scan's position has the number of changes above these bits.
 _PLACE_BITS, _PLACES_AT_ONCE = 36, 1 << 16
@@ -34,8 +34,8 @@ class _View:
 
     def __init__(self, options: TableOptions, header: Words, base: Layer, overlay: Overlay) -> None:
         self.header, self.base, self.overlay = header, base, overlay
-        self.dtype, rows = layout.DTYPES.index(options.dtype), base.stored.rows
-        stored = layers.STORED_DTYPES.index(base.stored.dtype)
+        self.dtype, rows = layout.DTYPES.index(options.dtype), base.entries.rows
+        stored = layers.STORED_DTYPES.index(dtype_of(rows))
         restore = 0 if stored == self.dtype else layers.restore(options.dim, stored, self.dtype)
         self._layers = packed([*base.words, *overlay.words, rows.itemsize * options.dim, restore])
         self.words = words = np.zeros(layout.VIEW_WORDS, np.int64)
@@ -56,7 +56,7 @@ class _View:
         """Ids or counts. An absent id gives 0."""
         found, start = np.zeros(len(places), np.int64), 0
         for layer in (self.base, self.overlay):
-            array = getattr(layer.stored, name)
+            array = getattr(layer.entries, name)
             is_own = (start <= places) & (places < start + len(array))
             found[is_own], start = array[places[is_own] - start], start + len(array)
         return found
@@ -72,33 +72,39 @@ class MappedTable(TableBackend):
         self.cache_rows, self.is_counted = 0, options.count
         self.optimizer, self.lock = OptimizerSettings(), fork_safe_lock()
         header = np.zeros(layout.HEADER_WORDS, np.int64)
-        self._publish(_View(options, header, Layer(base, index), Overlay(base)))
+        entries = Entries(*base[:4])
+        self._publish(_View(options, header, Layer(entries, index), Overlay.over(entries)))
+        # The overlay has only the addresses of their rows.
+        self._deltas: list[StoredRows] = []
         self._rows, self._changes = len(base.ids), 0
         # The ids and counts as an ordinary table, from the first draw on.
         self._sampled: ShardTable | None = None
         self.shards, self.uid = register_local(self)
+        self._view.locate(NO_IDS)  # or the first refresh would compile, and hold up the calls
 
-    def prepare(self, delta: StoredRows) -> Callable[[], None]:
+    def prepare(self, deltas: Sequence[StoredRows]) -> Callable[[], None]:
         """Do the slow part of a change. The result makes it, and may be called again."""
         view = self._view
-        if delta.dtype != view.base.stored.dtype:
-            raise InvalidArgumentError(f"table {self.name!r} cannot take rows of {delta.dtype}")
-        overlay, stop = view.overlay.with_entries(delta)
-        rows = self._rows + len(delta.ids)
-        for ids in (delta.ids, delta.erased):
-            rows -= int(np.count_nonzero(view.locate(ids) != layout.ABSENT))
+        if any(each.rows.dtype != view.base.entries.rows.dtype for each in deltas):
+            raise InvalidArgumentError(f"a delta of table {self.name!r} has rows of another dtype")
+        new = Entries.of_deltas(deltas)
+        overlay = view.overlay.with_entries(new)
+        stop, replaced = overlay.used + len(new.ids), view.locate(new.ids) != layout.ABSENT
+        rows = self._rows + int(np.count_nonzero(new.rows)) - int(np.count_nonzero(replaced))
         if overlay is not view.overlay:
             view = _View(self.options, view.header, view.base, overlay)
 
         def change() -> None:
             with self.lock:
                 self._changes += 1
+                self._deltas += deltas
                 sampled, self._sampled = self._sampled, None
                 self._publish(view)
                 layers.index_entries(overlay.words.address, overlay.used, stop, view.address)
                 overlay.used, self._rows = stop, rows
                 if sampled is not None:
-                    _without_rows(delta.ids, delta.counts, delta.erased).write_to(sampled)
+                    for each in deltas:
+                        _without_rows(each.ids, each.counts, each.erased).write_to(sampled)
                     self._sampled = sampled
 
         return change
@@ -117,7 +123,8 @@ class MappedTable(TableBackend):
 
     def stats(self) -> dict[str, Any]:
         view = self._view
-        arrays = [a for each in (view.base, view.overlay) for a in (*each.stored, each.index)]
+        arrays = [a for each in (view.base, view.overlay) for a in (*each.entries, each.index)]
+        arrays += [each.rows for each in self._deltas]
         size = sum(each.nbytes for each in arrays if each is not None)
         return {"rows": self._rows, "dim": self.dim, "bytes": size, "optimizer": "sgd", "steps": 0}
 
@@ -166,7 +173,7 @@ class MappedTable(TableBackend):
     def _newest(self, start: int, size: int) -> tuple[Words, int]:
         """Up to `size` places of present rows, none only at the end, and where to go on."""
         view, places = self._view, NO_IDS
-        end = len(view.base.stored.ids) + view.overlay.used
+        end = len(view.base.entries.ids) + view.overlay.used
         while 0 <= start < end and not len(places):
             is_newest = np.empty(min(size, end - start), np.bool_)
             layers.mark_newest(view.address, start, is_newest)

@@ -7,7 +7,7 @@ import numpy as np
 
 from ...core.memory.headroom import require_memory
 from ...core.native.arrays import Words
-from ..mapped.stored_rows import StoredRows
+from ..mapped.stored_rows import StoredRows, last_of_each
 from ..options import TableOptions, options_from
 from ..protocol.messages import frame
 from ..protocol.safetensors_codec import Tensors
@@ -66,7 +66,7 @@ class SortedRows:
         places = np.concatenate(
             [_NONE, *(first + np.arange(len(own)) * (first != _ERASED) for own, first in runs)]
         )
-        last = _last_of_each(ids) if count else _NONE
+        last = last_of_each(ids)
         is_erased = places[last] == _ERASED
         kept, rows = last[~is_erased], np.empty((0, dim), dtype)
         if len(kept):
@@ -77,11 +77,3 @@ class SortedRows:
         return StoredRows(
             ids[kept], rows.take(places[kept], 0), None, own_counts, ids[last[is_erased]]
         )
-
-
-def _last_of_each(ids: Words) -> Words:
-    """The last place of each distinct id, in the order of the ids."""
-    order = np.argsort(ids)
-    ordered = ids[order]
-    is_first = np.append(True, ordered[1:] != ordered[:-1])
-    return order if is_first.all() else np.maximum.reduceat(order, np.flatnonzero(is_first))

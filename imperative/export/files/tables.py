@@ -1,6 +1,5 @@
 """The files that hold an export's rows: a base's tables and index, and deltas."""
 
-import functools
 import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -14,7 +13,7 @@ from numpy.typing import NDArray
 from ....store.embedded import EmbeddedTable
 from ....store.local.row_access import reserve_for
 from ....store.mapped.layer import build_index
-from ....store.mapped.stored_rows import NO_IDS, StoredRows
+from ....store.mapped.stored_rows import NO_IDS, StoredRows, dtype_of
 from ....store.mapped.table import MappedTable
 from ....store.options import OptimizerSettings, TableOptions
 from ....store.protocol import safetensors_codec as tensor_bytes
@@ -28,11 +27,13 @@ LoadedTable = EmbeddedTable | MappedTable
 
 # A scale must not be 0, and 127 times it must stay finite however that rounds.
 _SCALE_RANGE = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max / 127.0001
+# A larger delta is mapped, so that workers share its rows too.
+_MOST_COPIED_BYTES, _DELTAS_AT_ONCE = 1 << 18, 16
 
 
 def as_stored(own: StoredRows, dtype: str | None) -> StoredRows:
     """Takes rows in their table's dtype, which it may overwrite."""
-    if dtype in (None, own.dtype):
+    if dtype in (None, dtype_of(own.rows)):
         return own
     rows = torch.from_numpy(own.widened(slice(None)))
     if dtype != "int8":
@@ -88,9 +89,9 @@ def read_tables(
                 tables[number] = table = EmbeddedTable(entry.table, options, OptimizerSettings())
                 table.storage.reserve(len(stored.ids))
                 stored.write_to(table)
-    for name in manifest.deltas:
-        for number, delta in read_delta(export, name, tables).items():
-            prepare_change(tables[number], delta)()
+    for start in range(0, len(manifest.deltas), _DELTAS_AT_ONCE):
+        for change in prepare_deltas(export, manifest.deltas[start:][:_DELTAS_AT_ONCE], tables):
+            change()
     return tables
 
 
@@ -110,19 +111,43 @@ def read_table_file(content: memoryview) -> tuple[TableOptions, StoredRows]:
     return options, StoredRows.checked(tensors, options)
 
 
-def read_delta(
-    export: Export, name: str, tables: Mapping[int, LoadedTable]
-) -> dict[int, StoredRows]:
-    """The changes to those of these tables that have any."""
-    with _blaming(export.folder / name):
-        parts = tensor_bytes.unnest(tensor_bytes.decode([export.read(name)]))
-        return {n: StoredRows.checked(parts[n], tables[n].options) for n in parts if n in tables}
+def prepare_deltas(
+    export: Export, names: list[str], tables: Mapping[int, LoadedTable]
+) -> list[Callable[[], None]]:
+    """Checks them, and takes the memory that they need. Each result then changes one table."""
+    changes: dict[int, list[StoredRows]] = {}
+    for name in names:
+        listed = export.manifest.files.get(name)
+        is_large = listed is not None and listed.bytes > _MOST_COPIED_BYTES
+        with _blaming(export.folder / name):
+            content = export.map(name, verify=True) if is_large else export.read(name)
+            for number, part in tensor_bytes.unnest(tensor_bytes.decode([content])).items():
+                if number in tables:
+                    delta = StoredRows.checked(part, tables[number].options)
+                    changes.setdefault(number, []).append(delta)
+    return [prepare_change(tables[number], own) for number, own in changes.items()]
+
+
+def prepare_change(table: LoadedTable, deltas: list[StoredRows]) -> Callable[[], None]:
+    """The result may be called again."""
+    if isinstance(table, MappedTable):
+        return table.prepare(deltas)
+    ids = np.unique(np.concatenate([each.ids for each in deltas])) if deltas[1:] else deltas[0].ids
+    with table.lock:
+        reserve_for(table.storage, ids)
+        table.erase(NO_IDS)  # so that the change, for which calls wait, has nothing to compile
+
+    def change() -> None:
+        for each in deltas:
+            each.write_to(table)
+
+    return change
 
 
 def describe_table(export: Export, name: str) -> dict[str, Any]:
     with _blaming(export.folder / name):
         options, stored = read_table_file(export.map(name, verify=False))
-    return {"dim": options.dim, "dtype": stored.dtype, "rows": len(stored.ids)}
+    return {"dim": options.dim, "dtype": dtype_of(stored.rows), "rows": len(stored.ids)}
 
 
 def count_changes(export: Export, name: str) -> dict[str, int]:
@@ -132,15 +157,6 @@ def count_changes(export: Export, name: str) -> dict[str, int]:
             "rows": sum(each["ids"].size for each in parts),
             "erased": sum(each.get("erased", NO_IDS).size for each in parts),
         }
-
-
-def prepare_change(table: LoadedTable, delta: StoredRows) -> Callable[[], None]:
-    """Takes the memory that the change needs. The result makes it, and may be called again."""
-    if isinstance(table, MappedTable):
-        return table.prepare(delta)
-    with table.lock:
-        reserve_for(table.storage, delta.ids)
-    return functools.partial(delta.write_to, table)
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
@@ -19,14 +19,11 @@ from ....graph.file.schema import read_contents
 from ....graph.graph import Graph
 from ....graph.ir import Program
 from ....store.handles import TableHandle
-from ....store.mapped.stored_rows import StoredRows
 from ...table import Table, table_for
 from ..files.folder import Export
 from ..files.manifest import MANIFEST_FILE, ONNX_FILE, damaged
-from ..files.tables import LoadedTable, prepare_change, read_delta, read_tables
+from ..files.tables import LoadedTable, prepare_deltas, read_tables
 from ..nesting import assemble, take_apart
-
-Steps = list[Callable[[], object]]
 
 
 class _Tables:
@@ -105,7 +102,8 @@ class Version:
         self._check_layouts()
         self._arguments, self._result = manifest.arguments, manifest.result
         self._is_flat = manifest.arguments == {"tuple": ["tensor"] * len(self._code.program.inputs)}
-        self.steps: Steps = self._prepare_deltas(earlier.export) if earlier else []
+        missed = manifest.deltas[len(earlier.export.manifest.deltas) :] if earlier else []
+        self.steps = prepare_deltas(export, missed, self.tables.loaded)
 
     def _use(self, code: Code, constants: Mapping[Any, torch.Tensor]) -> None:
         self._code, self._constants = code, constants
@@ -151,13 +149,6 @@ class Version:
             and (new.tables, new.deltas[: len(old.deltas)]) == (old.tables, old.deltas)
             and all(new.files.get(each) == old.files[each] for each in old.base_files)
         )
-
-    def _prepare_deltas(self, earlier: Export) -> Steps:
-        tables, changes = self.tables.loaded, dict[int, StoredRows]()
-        for name in self.export.manifest.deltas[len(earlier.manifest.deltas) :]:
-            for n, delta in read_delta(self.export, name, tables).items():
-                changes[n] = changes[n].followed_by(delta) if n in changes else delta
-        return [prepare_change(tables[number], delta) for number, delta in changes.items()]
 
     def _check_layouts(self) -> None:
         manifest, program = self.export.manifest, self._code.program

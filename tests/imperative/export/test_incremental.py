@@ -224,7 +224,7 @@ def test_a_refresh_that_is_cut_short_is_finished_before_the_next_answer(
 
         return change
 
-    monkeypatch.setattr("sparseloom.imperative.export.serving.version.prepare_change", interrupted)
+    monkeypatch.setattr(export_tables, "prepare_change", interrupted)
     expected = model.change().publish(tmp_path)
     with pytest.raises(KeyboardInterrupt):
         loaded.refresh()

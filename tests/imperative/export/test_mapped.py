@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import assert_equal
-from served_models import IDS, Scorer, flip_byte, manifest_of
+from served_models import IDS, Scorer, deltas_of, flip_byte, manifest_of
 from torch import nn
 
 import sparseloom as sl
@@ -128,16 +128,19 @@ def test_rows_stay_in_their_files_with_no_descriptor_open(tmp_path):
     assert str(tmp_path) not in Path("/proc/self/maps").read_text()
 
 
-def test_rows_that_change_again_and_again_take_no_more_memory(tmp_path):
-    model, sizes = Scorer(rows=20_000), []
+def test_large_deltas_are_mapped_and_repeated_ids_take_no_more_memory(tmp_path):
+    model, sizes = Scorer(rows=200_000), []
     model.publish(tmp_path)
     loaded = sl.load_model(tmp_path, mmap=True)
-    for _ in range(40):
-        model.features.tables["item"].update(torch.arange(100), torch.ones(100, 8))
-        model.publish(tmp_path)
+    for _ in range(10):
+        model.features.tables["item"].update(torch.arange(8000), torch.ones(8000, 8))
+        expected = model.publish(tmp_path)
         loaded.refresh()
-        sizes.append(loaded.tables["features.tables.item"].stats()["bytes"])
-    assert max(sizes[5:]) == max(sizes[:5])
+        sizes.append(len(loaded.tables["features.tables.item"]._handle.backend._view.overlay.index))
+    assert max(sizes[4:]) == max(sizes[:4])
+    assert deltas_of(tmp_path)[9] in Path("/proc/self/maps").read_text()
+    shutil.rmtree(tmp_path)
+    assert_equal(loaded(IDS), expected)
 
 
 def test_an_export_of_format_version_1_can_be_mapped():
