@@ -22,23 +22,24 @@ from timing import print_head, print_row
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 RATE, SECONDS, ROUNDS = 500, 8, 3
+CASES = {None: "At rest", "deltas": "A delta of 1% each second", "base": "One new base"}
 
 
-def exporter(root: Path, pipe: Connection) -> None:
-    """Each second it exports a delta of 1% to the folder that it was last told, if any."""
+def exporter(folder: Path, pipe: Connection) -> None:
+    """While it is told to, it exports a delta of 1% each second, or one new base."""
     os.nice(19)
     torch.set_num_threads(1)
-    trained, folder = Trained(ROWS), None
-    for name in ("served", "elsewhere"):
-        trained.export(root / name, incremental=True)
+    trained, work = Trained(ROWS), None
+    trained.export(folder, incremental=True)
     pipe.send([json.dumps({"ids": each.tolist()}) for each in trained.requests(5000, 1)[0]])
     while True:
         started = time.monotonic()
-        if folder:
+        if work:
             trained.change_one_percent()
-            trained.export(root / folder, incremental=True)
+            trained.export(folder, incremental=work == "deltas")
+            work = work if work == "deltas" else None
         if pipe.poll(max(started + 1 - time.monotonic(), 0)):
-            pipe.send(folder := pipe.recv())
+            pipe.send(work := pipe.recv())
 
 
 def latencies(client: http.client.HTTPConnection, bodies: list[str]) -> list[float]:
@@ -71,27 +72,23 @@ def main() -> None:
         flags = f"http_service:app --fd {listener.fileno()} --log-level warning"
         server = subprocess.Popen(
             [sys.executable, "-m", "uvicorn", "--app-dir", EXAMPLES, *flags.split()],
-            env={**os.environ, "MODEL": f"{root}/served"},
+            env={**os.environ, "MODEL": root},
             pass_fds=[listener.fileno()],
             preexec_fn=lambda: os.sched_setaffinity(0, {first}),
         )
         try:
             client = http.client.HTTPConnection(*listener.getsockname(), timeout=120)
             version_of(client)
-            cases = {
-                "At rest": None,
-                "Exports that it does not follow": "elsewhere",
-                "Refreshing": "served",
-            }
-            found: dict[str, list[float]] = {name: [] for name in cases}
-            for round_number in range(-1, ROUNDS):  # the first warms up
-                for name, folder in cases.items():
-                    if round_number >= 0 or folder == "served":
-                        pipe.send(folder)
-                        pipe.recv()
-                        time.sleep(0.3)
-                        found[name] += latencies(client, bodies) * (round_number >= 0)
-            assert version_of(client) > ROUNDS * SECONDS
+            found: dict[str, list[float]] = {name: [] for name in CASES.values()}
+            for number, work in enumerate(["deltas", *[None, "deltas"] * ROUNDS, "base"]):
+                pipe.send(work)
+                pipe.recv()
+                time.sleep(0.3)
+                before, own = version_of(client), latencies(client, bodies)
+                while work == "base" and version_of(client) == before:
+                    own += latencies(client, bodies)
+                assert work != "deltas" or version_of(client) >= before + SECONDS - 1
+                found[CASES[work]] += own if number else []  # the first warms up
         finally:
             server.terminate()
             job.terminate()

@@ -20,7 +20,7 @@ from ..kernels.initial import describe_rows
 from ..kernels.row_formats import row_bytes
 from ..local.storage import Storage
 from ..local.table import ShardTable
-from ..lookups import THIS_PROCESS
+from ..lookups import THIS_PROCESS, lookup
 from ..options import OptimizerSettings, TableOptions
 from .layer import Entries, Index, Layer, Overlay
 from .stored_rows import NO_IDS, StoredRows, dtype_of
@@ -80,7 +80,9 @@ class MappedTable(TableBackend):
         # The ids and counts as an ordinary table, from the first draw on.
         self._sampled: ShardTable | None = None
         self.shards, self.uid = register_local(self)
-        self._view.locate(NO_IDS)  # or the first refresh would compile, and hold up the calls
+        # Or the first call and the first refresh would load kernels, while other calls wait.
+        self._view.locate(NO_IDS)
+        lookup(self, NO_IDS)
 
     def prepare(self, deltas: Sequence[StoredRows]) -> Callable[[], None]:
         """Do the slow part of a change. The result makes it, and may be called again."""
