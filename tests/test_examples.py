@@ -1,7 +1,14 @@
+import contextlib
 import gzip
+import http.client
 import itertools
+import json
+import os
 import re
 import runpy
+import socket
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -93,3 +100,43 @@ def test_the_click_model_survives_a_kill_and_equals_one_process(tmp_path, monkey
     trained = example["ClickModel"]()
     assert sl.load_checkpoint(tmp_path / "job", trained) == 172
     torch.testing.assert_close(trained.state_dict(), expected.state_dict(), rtol=0, atol=1e-4)
+
+
+def test_the_service_follows_its_trainer_and_outlives_it(tmp_path):
+    def ask(path, body=None):
+        client = http.client.HTTPConnection(*listener.getsockname(), timeout=200)
+        with contextlib.closing(client):
+            headers = {"content-type": "application/json"}
+            client.request("POST" if body else "GET", path, body and json.dumps(body), headers)
+            reply = client.getresponse()
+            return reply.status, json.load(reply)
+
+    def has_learned():
+        even, odd = ask("/score", {"ids": [[-(2**63), 2], [5, 3]]})[1]["scores"]
+        return even > 0.9 and odd < 0.1
+
+    @contextlib.contextmanager
+    def running(*arguments, **options):
+        with subprocess.Popen([sys.executable, *arguments], **options) as process:
+            try:
+                yield process
+            finally:
+                process.terminate()
+
+    with socket.create_server(("127.0.0.1", 0)) as listener, contextlib.ExitStack() as stack:
+        script, descriptor = EXAMPLES / "http_service.py", listener.fileno()
+        trainer = stack.enter_context(running(script, tmp_path, stdout=subprocess.PIPE))
+        assert trainer.stdout.readline() == b"Exported step 0\n"
+        flags = "-m", "uvicorn", "http_service:app", "--workers=2", f"--fd={descriptor}"
+        options = {"env": {**os.environ, "MODEL": str(tmp_path)}, "pass_fds": [descriptor]}
+        stack.enter_context(
+            running(*flags, "--timeout-worker-healthcheck=200", cwd=EXAMPLES, **options)
+        )
+        first = ask("/health")[1]["version"]
+        while ask("/health")[1]["version"] <= first + 1 or not has_learned():
+            assert trainer.stdout.readline()
+        trainer.kill()
+        trainer.wait()
+        assert ask("/health")[1]["refresh_error"] is None
+        assert len(ask("/score", {"ids": [[1, 2]]})[1]["scores"]) == 1
+        assert [ask("/score", {"ids": ids})[0] for ids in ([[1]], [[1, 2], [3]], [])] == [422] * 3
