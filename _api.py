@@ -12,6 +12,7 @@ from .core.errors import CheckpointError as CheckpointError
 from .core.errors import CollectiveMismatchError as CollectiveMismatchError
 from .core.errors import CommitError as CommitError
 from .core.errors import DeviceError as DeviceError
+from .core.errors import DiskError as DiskError
 from .core.errors import InvalidArgumentError as InvalidArgumentError
 from .core.errors import MissingRuleError as MissingRuleError
 from .core.errors import OpCheckError as OpCheckError
@@ -82,6 +83,7 @@ from .imperative.nn.embedding import EmbeddingBag as EmbeddingBag
 from .imperative.nn.embedding_dict import EmbeddingDict as EmbeddingDict
 from .imperative.nn.embedding_dict import Feature as Feature
 from .imperative.nn.hash_ids import hash_ids as hash_ids
+from .imperative.nn.prefetch import prefetch as prefetch
 from .imperative.optim.clipping import clip_grad_norm_ as clip_grad_norm_
 from .imperative.optim.combined import CombinedOptimizer as CombinedOptimizer
 from .imperative.optim.optimizers import SparseAdagrad as SparseAdagrad

@@ -155,22 +155,27 @@ def serve(
             metavar="N", help="The pause between snapshots.", show_default=f"{_SNAPSHOT_SECONDS}"
         ),
     ] = None,
+    disk_dir: Annotated[
+        str | None, typer.Option(metavar="DIR", help="Room for tables with disk=True.")
+    ] = None,
 ) -> None:
     """Run a table server until it is stopped. The first line of output ends with its address."""
     from .commands.serve import serve_group, serve_tables
 
     # An unset shell variable must not stand for the current folder.
-    if data_dir == "":
-        raise typer.BadParameter("--data-dir is empty; name a folder")
-    if group and data_dir is not None:
-        raise typer.BadParameter("a group server has no tables to keep; leave out --data-dir")
+    for flag, folder in (("--data-dir", data_dir), ("--disk-dir", disk_dir)):
+        if folder == "":
+            raise typer.BadParameter(f"{flag} is empty; name a folder")
+        if group and folder is not None:
+            raise typer.BadParameter(f"a group server has no tables to keep; leave out {flag}")
     if snapshot_seconds is not None and data_dir is None:
         raise typer.BadParameter("--snapshot-seconds needs --data-dir")
     if group:
         serve_group(host, port)
     else:
         seconds = _SNAPSHOT_SECONDS if snapshot_seconds is None else snapshot_seconds
-        serve_tables(host, port, Path(data_dir) if data_dir else None, seconds)
+        data, disk = (Path(each) if each else None for each in (data_dir, disk_dir))
+        serve_tables(host, port, data, seconds, disk)
 
 
 @app.command()

@@ -73,6 +73,10 @@ class CheckpointError(SparseloomError):
     """A checkpoint is missing, damaged or does not fit the model."""
 
 
+class DiskError(SparseloomError, OSError):
+    """A table's disk is full or failing, or its file is damaged. No row was changed."""
+
+
 class DeviceError(SparseloomError):
     """CUDA is not available, or its driver reported a failure."""
 

@@ -63,6 +63,8 @@ class TableBackend(ABC):
     uid: str
     # Servers hold the rows, so other processes can read and write them too.
     is_served = False
+    # Some rows lie on disk, so only the holder of the writer's lock can read any.
+    is_tiered = False
     # No request for it crosses a network.
     is_on_this_host = True
 
@@ -83,7 +85,7 @@ class TableBackend(ABC):
 
     def shard_views(self) -> list[ReadableView]:
         """One view for each shard, or none if some rows are out of reach."""
-        view = self.readable_view()
+        view = None if self.is_tiered else self.readable_view()
         return [view] if view else []
 
     @abstractmethod

@@ -1,11 +1,26 @@
 """A table's contents as arrays, and the checks that every kind of table makes on them."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..core.errors import InvalidArgumentError
 from ..core.native.arrays import Floats, Words
+
+# numpy lacks it, so it is raw bits under torch's name.
+BFLOAT16 = np.dtype([("bfloat16", "u2")])
+ROW_DTYPES: dict[str, np.dtype[Any]] = {
+    "float32": np.dtype(np.float32),
+    "float16": np.dtype(np.float16),
+    "bfloat16": BFLOAT16,
+}
+
+
+def widened(rows: NDArray[Any]) -> Floats:
+    if rows.dtype == BFLOAT16:
+        return (rows.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+    return rows.astype(np.float32, copy=False)
 
 
 class OptimizerState(NamedTuple):
@@ -42,3 +57,8 @@ def refuse_other_state(table: str, current: str, steps: int, wanted: str) -> Non
 def check_counts(counts: Floats) -> None:
     if not ((counts >= 0) & (counts <= np.finfo(np.float32).max)).all():
         raise InvalidArgumentError("shows and clicks must be finite and at least 0")
+
+
+def with_hit_rate(counts: dict[str, Any]) -> dict[str, Any]:
+    """Completes the statistics of a table on disk."""
+    return {**counts, "hit_rate": 1 - counts["misses"] / max(counts["hits"] + counts["misses"], 1)}

@@ -70,6 +70,11 @@ class DistinctIds:
         starts = ((self._heads()[:, distinct.IDS] - self.lists) // 8).tolist()
         return [words[start:][:count] for start, count in zip(starts, self.counts(), strict=True)]
 
+    def rows_of(self, table: int) -> Words:
+        """The row numbers of its ids."""
+        count, start = self._heads()[table, [distinct.COUNT, distinct.ROWS]].tolist()
+        return self._block.view(np.int64)[(start - self.lists) // 8 :][:count]
+
     def places(self, bags: Bags) -> NDArray[np.int32]:
         """For each id of the bags, its place among all tables' ids. Padding gets any place."""
         places = np.empty(bags.ids.size, np.int32)

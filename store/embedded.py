@@ -9,6 +9,7 @@ from ..core.errors import InvalidArgumentError
 from ..core.memory.allocator import Allocator, allocate
 from .backend import StepPlan, TableBackend
 from .commit.sessions import Sessions
+from .disk.requests import prefetch_handlers
 from .gradients import GradientBuffer
 from .local.table import ShardTable
 from .options import OptimizerSettings, TableOptions
@@ -38,7 +39,10 @@ def _find(uid: str) -> ShardTable:
 
 # Answers the same requests as a server, so that commits and copies have one path for both.
 _THIS_PROCESS = LocalShard(
-    Sessions(_find).handlers | CopyRequests(_find).handlers | retrieval_handlers(_find_any)
+    Sessions(_find).handlers
+    | CopyRequests(_find).handlers
+    | retrieval_handlers(_find_any)
+    | prefetch_handlers(_find)
 )
 
 
@@ -81,7 +85,9 @@ class EmbeddedTable(ShardTable, TableBackend):
 
 
 def embedded_copy(table: TableBackend, *, as_new: bool = False) -> EmbeddedTable:
-    copy = EmbeddedTable(table.name, table.read_options(), table.optimizer)
+    options = table.read_options()
+    options = options.in_memory() if options.disk is True else options
+    copy = EmbeddedTable(table.name, options, table.optimizer)
     copy_table(table, copy, as_new=as_new)
     return copy
 

@@ -13,12 +13,14 @@ from numpy.typing import NDArray
 from ..core.memory.headroom import reports_out_of_memory
 from ..core.memory.recycling import result_bytes
 from ..core.native.arrays import Floats, Packed, Words, address, packed
-from ..core.process.locks import locked
+from ..core.process.locks import LockSet, cached_attribute
 from ..core.profiling import profiled
 from .bags import Bags, sharing_of
+from .disk.fetching import bring
 from .distinct_ids import MOST_KEPT_IDS, DistinctIds, Expected
 from .kernels import pooling
 from .kernels.bags import MAX
+from .kernels.disk import slots
 from .kernels.distinct import stable_sequences
 from .kernels.layout import DTYPES, FLOAT32, LINE_BYTES
 from .kernels.stamps import read_stamps
@@ -63,6 +65,7 @@ class Readable(Protocol):
     lock: "threading.RLock"
     source: RowSource
     is_served: bool
+    is_tiered: bool
 
     def readable_view(self) -> ReadableView | None: ...
 
@@ -110,6 +113,11 @@ class Readers:
         self.tables = self.sharing.distinct(tables)
         self.sources = {table.source for table in self.tables}
         self.views: _Views | None = None
+        self.tiered = [n for n, table in enumerate(self.tables) if table.is_tiered]
+
+    @cached_attribute
+    def locks(self) -> LockSet:
+        return LockSet(self.tables)
 
     def find_views(self) -> _Views | None:
         """None unless all can be read in place."""
@@ -153,13 +161,15 @@ class _Lookup:
 
     def run_in_place(self) -> bool:
         """Read the tables' own memory. Returns False if rows must be fetched instead."""
-        # Readers do not wait for each other. Only one that met a write takes the writers' locks.
-        if self._read():
+        # Readers do not wait for each other. Only one that met a write takes the writers' locks,
+        # and one that may have to move rows into memory.
+        readers = self.readers
+        if not readers.tiered and self._read():
             return True
-        if any(table.is_served for table in self.readers.tables):
+        if any(table.is_served for table in readers.tables):
             return False
-        with locked(self.readers.tables):
-            return self._read(is_locked=True)
+        with readers.locks.held():
+            return self._read_tiered() if readers.tiered else self._read(is_locked=True)
 
     def run_on(self, rows: Floats) -> None:
         """`rows` has those of the distinct ids, one table after another."""
@@ -195,6 +205,31 @@ class _Lookup:
             self.distinct = None
             return False
         return True
+
+    def _read_tiered(self) -> bool:
+        readers, views, count = self.readers, self.readers.views, len(self.readers.tables)
+        if views is None or stable_sequences(count, views.address, 0) < 0:
+            views = readers.find_views()
+        if views is None or views.has_layers:
+            return False
+        distinct = self.distinct = DistinctIds(self.bags, readers.sharing, views.address)
+        stable_sequences(count, views.address, distinct.lists)
+        counts, wanted = distinct.counts(), []
+        for n in readers.tiered:
+            storage = readers.tables[n].storage  # type: ignore[attr-defined]
+            if storage.resident < len(storage):
+                wanted.append((storage, distinct.rows_of(n)))
+            else:
+                storage.hits += counts[n]
+        if wanted:
+            bring(wanted, slots.READ)
+            if stable_sequences(count, views.address, 0) < 0:
+                views = readers.find_views() or views
+        kept = np.empty(sum(counts), np.int64)
+        slots.exchange_rows(count, distinct.lists, views.address, address(kept), False)
+        gave_up = self._pool(views.address, views.dtypes, False)
+        slots.exchange_rows(count, distinct.lists, views.address, address(kept), True)
+        return not gave_up
 
     @profiled("read and pool")
     def _pool(
@@ -239,7 +274,11 @@ class SmallLookups:
 
     def pool(self, readers: Readers, ids: int, samples: int) -> Floats | None:
         """`ids` is an address. None if it takes more: threads, a server, a lock or new views."""
-        views, count, dim = readers.views, len(readers.tables), self._dim
+        views, count, dim = (
+            None if readers.tiered else readers.views,
+            len(readers.tables),
+            self._dim,
+        )
         if views is None or samples > self._most_samples or readers.sources != _ONLY_THIS_PROCESS:
             return None
         if (before := stable_sequences(count, views.address, 0)) < 0:
@@ -277,7 +316,8 @@ def fetch_rows(wanted: Iterable[tuple[Readable, Words]], out: Floats) -> None:
 def read_lists(tables: Sequence[Readable], counts: Sequence[int], ids: Words, out: Floats) -> None:
     """Fill the vector `out` with the rows of `ids`, of which so many belong to each table of this
     process."""
-    for dim, group in groupby(zip(tables, counts, strict=True), lambda pair: pair[0].dim):
+    pairs = zip(tables, counts, strict=True)
+    for (dim, _), group in groupby(pairs, lambda pair: (pair[0].dim, pair[0].is_tiered)):
         alike, own = zip(*group, strict=True)
         sizes, most, total = np.array(own, np.int64), _ids_per_task(dim), sum(own)
         steps = most * np.arange(max(own) // most + 1)

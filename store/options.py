@@ -1,10 +1,11 @@
 """What a table is (`TableOptions`) and how it learns (`OptimizerSettings`)."""
 
+import os
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
-from ..core.checks import check_choice, check_float, check_int, check_word, suggestion
+from ..core.checks import check_choice, check_float, check_folder, check_int, check_word, suggestion
 from ..core.errors import InvalidArgumentError
 from ..core.limits import MAX_CACHE_ROWS, MAX_DIM
 from ..core.native.arrays import Packed, packed_doubles
@@ -26,6 +27,9 @@ class TableOptions:
     cache_rows: int = 0
     count: bool = False
     max_norm: float | None = None
+    # A folder, or True for a server's own.
+    disk: str | bool | None = None
+    memory_rows: int | None = None
 
     def __post_init__(self) -> None:
         vars(self).update(
@@ -49,11 +53,25 @@ class TableOptions:
         if self.max_rows is not None:
             vars(self)["max_rows"] = check_int("max_rows", self.max_rows, 1, 2**62)
 
+        if self.disk is False:
+            vars(self)["disk"] = None
+        if (self.disk is None) != (self.memory_rows is None):
+            raise InvalidArgumentError("disk and memory_rows go together; give both or neither")
+        if self.memory_rows is not None:
+            vars(self)["memory_rows"] = check_int("memory_rows", self.memory_rows, 1, 2**31 - 1)
+            if self.disk is not True:
+                vars(self)["disk"] = os.path.abspath(check_folder("disk", self.disk))
+
     def as_dict(self) -> dict[str, Any]:
-        """Files hold `count` and `max_norm` only where they are set."""
-        return {k: v for k, v in asdict(self).items() if v or k not in ("count", "max_norm")}
+        return {k: v for k, v in asdict(self).items() if v or k not in _ONLY_IF_SET}
+
+    def in_memory(self) -> "TableOptions":
+        """Without those that say where the rows lie, which no result depends on."""
+        return replace(self, disk=None, memory_rows=None) if self.disk else self
 
 
+# Files and messages have these only where they are set.
+_ONLY_IF_SET = {"count": False, "max_norm": None, "disk": None, "memory_rows": None}
 _TABLE_OPTIONS = tuple(each.name for each in fields(TableOptions))[1:]
 
 
@@ -142,9 +160,8 @@ def flat_options(options: TableOptions, optimizer: OptimizerSettings) -> dict[st
 
 
 def require_same_options(name: str, found: dict[str, Any], wanted: dict[str, Any]) -> None:
-    unset = {"count": False, "max_norm": None}
-    found = unset | found
-    for key, value in (unset | wanted).items():
+    found = _ONLY_IF_SET | found
+    for key, value in (_ONLY_IF_SET | wanted).items():
         if found[key] != value:
             raise InvalidArgumentError(
                 f"table {name!r} exists with {key}={found[key]!r}, not {value!r}; "

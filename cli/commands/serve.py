@@ -15,11 +15,15 @@ def serve_group(host: str, port: int) -> None:
     _serve("groups", GroupServer(host, port).service)
 
 
-def serve_tables(host: str, port: int, data_dir: Path | None, seconds: float) -> None:
+def serve_tables(
+    host: str, port: int, data_dir: Path | None, seconds: float, disk_dir: Path | None
+) -> None:
     if not 0 < seconds < math.inf:
         raise InvalidArgumentError(f"--snapshot-seconds must be a number above 0, got {seconds}")
     server = TableServer(host, port)
     try:
+        if disk_dir is not None:
+            server.use_disk(disk_dir)
         if data_dir is not None:
             server.keep_snapshots(data_dir, seconds)
     except BaseException:

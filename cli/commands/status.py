@@ -26,6 +26,8 @@ def show_status(address: str, as_json: bool) -> None:
     console = new_console()
     console.print(_summary(status), soft_wrap=True)
     console.print(_tables(status["tables"]) if status["tables"] else "No tables.")
+    if on_disk := [table for table in status["tables"] if "disk" in table]:
+        console.print(_tiers(on_disk))
     console.print(_sessions(status["sessions"]) if status["sessions"] else "No commit sessions.")
     console.print(_requests(status["requests"]) if status["requests"] else "No requests yet.")
 
@@ -55,6 +57,15 @@ def _tables(tables: Sequence[Fields]) -> Table:
     shown.add_section()
     rows, size = (sum(table[key] for table in tables) for key in ("rows", "bytes"))
     shown.add_row("all", "", "", "", f"{rows:,}", decimal(size))
+    return shown
+
+
+def _tiers(tables: Sequence[Fields]) -> Table:
+    shown = new_table(["table"], ["rows in memory", "rows on disk", "hit rate", "disk"])
+    for table in sorted(tables, key=lambda table: table["name"]):
+        disk = table["disk"]
+        counts = (f"{disk[key]:,}" for key in ("rows_in_memory", "rows_on_disk"))
+        shown.add_row(table["name"], *counts, f"{disk['hit_rate']:.1%}", decimal(disk["bytes"]))
     return shown
 
 

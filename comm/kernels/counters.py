@@ -32,12 +32,12 @@ SLEEP_NANOSECONDS = 50_000_000
 def advance(counter: int, wake_at: int) -> None:
     """Adds one, which publishes all earlier writes. From `wake_at` on, it wakes the sleepers."""
     if fetch_add(counter, 1) + 1 >= wake_at and fetch_add(counter + 8, 0):
-        system_call(_FUTEX, counter, _FUTEX_WAKE, _EVERYONE, 0)
+        system_call(_FUTEX, counter, _FUTEX_WAKE, _EVERYONE, 0, 0)
 
 
 @inlined
 def _now(scratch: NDArray[np.int64]) -> int:
-    system_call(_READ_CLOCK, _MONOTONIC, address_of(scratch), 0, 0)
+    system_call(_READ_CLOCK, _MONOTONIC, address_of(scratch), 0, 0, 0)
     return int(scratch[0] * 1_000_000_000 + scratch[1])
 
 
@@ -50,14 +50,14 @@ def reach(counter: int, target: int, spin: bool, nanoseconds: int) -> bool:
     limit = np.empty(2, np.int64)
     deadline = _now(limit) + _YIELDING_NANOSECONDS if spin else 0
     while spin and _now(limit) < deadline:
-        system_call(_YIELD, 0, 0, 0, 0)
+        system_call(_YIELD, 0, 0, 0, 0, 0)
         if acquire_word(counter) >= target:
             return True
     limit[0], limit[1] = 0, nanoseconds
     fetch_add(counter + 8, 1)
     seen = fetch_add(counter, 0)
     if seen < target:
-        system_call(_FUTEX, counter, _FUTEX_WAIT, seen & 0xFFFFFFFF, address_of(limit))
+        system_call(_FUTEX, counter, _FUTEX_WAIT, seen & 0xFFFFFFFF, address_of(limit), 0)
     fetch_add(counter + 8, -1)
     keep_alive(limit)
     return acquire_word(counter) >= target

@@ -27,6 +27,12 @@ def address(data: NDArray[Any] | None) -> int:
     return 0 if data is None else _word_at(id(data) + _POINTER_OFFSET).value
 
 
+def aligned_bytes(size: int, alignment: int) -> Block:
+    """Uninitialised."""
+    block = np.empty(size + alignment, np.uint8)
+    return block[-address(block) % alignment :][:size]
+
+
 class Packed(array):  # type: ignore[type-arg]
     """A few numbers for a kernel. Making one is several times faster than through numpy."""
 

@@ -165,11 +165,11 @@ def stack_words() -> int:
 
 
 @emitted
-def system_call(number: int, a: int, b: int, c: int, d: int) -> int:
+def system_call(number: int, a: int, b: int, c: int, d: int, e: int) -> int:
     """Linux only."""
     kind = ir.FunctionType(I64, [I64], var_arg=True)
     function = cgutils.get_or_insert_function(builder().module, kind, "syscall")
-    return word(builder().call(function, [raw(each) for each in (number, a, b, c, d)]))
+    return word(builder().call(function, [raw(each) for each in (number, a, b, c, d, e)]))
 
 
 def _typed_by(typer: Callable[..., Any]) -> Callable[..., Any]:

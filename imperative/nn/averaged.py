@@ -108,6 +108,7 @@ def _chunk_rows(table: Table) -> int:
 def _new_average(table: Table) -> Table:
     """Without the limit on rows, which it follows anyway, and without an optimizer's state."""
     options = table._handle.settled().read_options()
+    options = options.in_memory() if options.disk is True else options
     options = replace(options, dtype="float32", max_rows=None, evict="lru")
     average = EmbeddedTable(table.name, options, OptimizerSettings())
     return table_for(TableHandle(average, is_private=True))

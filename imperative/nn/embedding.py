@@ -74,6 +74,12 @@ class OneTableModule(OneDimModule):
     def _tables_of(self, features: Iterable[Any]) -> tuple[Table, ...]:
         return (self.table,)
 
+    def _ids_in(self, given: Any) -> Iterable[tuple[Table, torch.Tensor]]:
+        """Several arguments come as a tuple, or as a list that a DataLoader has made of one."""
+        if isinstance(given, tuple | list) and given and torch.is_tensor(given[0]):
+            given = given[0] if given[0].ndim else given
+        return [(self.table, as_ids(unnested(given)[0] if is_nested(given) else given))]
+
 
 class Embedding(OneTableModule):
     """Maps ids to rows, with no vocabulary to size. A sparse optimizer trains it.

@@ -128,6 +128,10 @@ class TableModule(ModuleWithOwnKeys):
         """Each distinct table, under the prefix of its keys in this module's state dict."""
         raise NotImplementedError
 
+    def _ids_in(self, given: Any) -> Iterable[tuple[Table, torch.Tensor]]:
+        """The ids that a call with this input would look up, by feature."""
+        raise NotImplementedError
+
     def _live_anchor(self, is_compiling: bool) -> torch.Tensor:
         if (self._is_averaged or not is_compiling) and self._watch is not None:
             self._watch.check()

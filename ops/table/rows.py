@@ -3,10 +3,14 @@
 import torch
 
 from ...core.checks import check_float
+from ...core.errors import InvalidArgumentError
 from ...core.op_def import OpDef
 from ...core.tensor_spec import TensorSpec
+from ...core.trait import op_trait
 from ...store.catalog import resolve
-from ..support.effects import reads_table, table_op, writes_table
+from ...store.disk.requests import ask_to_prefetch
+from ..support.effects import reads_rows, reads_table, table_op, writes_table
+from ..support.on_tables import OnTables
 from ..support.pooling import lookup_beside
 from ..support.tensors import (
     Typed,
@@ -146,3 +150,32 @@ table_op(TablePut, writes_table, _put, _check_put).torch_op(
     "table_put", "table", "ids", "rows", "pin", "keep_state", returns="()"
 )
 table_op(TableErase, writes_table, _erase, _infer_erase).torch_op("table_erase", "table", "ids")
+
+
+class PrefetchRows(OnTables):
+    """Takes ids for each table, and has their rows read from disk. It changes no result."""
+
+
+def _check_prefetch(op: PrefetchRows, *inputs: Typed) -> tuple[()]:
+    if len(inputs) != len(op.tables):
+        raise InvalidArgumentError(f"it takes ids for {len(op.tables)} tables, got {len(inputs)}")
+    for ids in inputs:
+        expect("ids", ids, torch.int64, None)
+    return ()
+
+
+def _prefetch(op: PrefetchRows, *inputs: torch.Tensor) -> tuple[()]:
+    _check_prefetch(op, *inputs)
+    pairs = zip((handle.backend for handle in op.table_set().handles), inputs, strict=True)
+    ask_to_prefetch([(table, to_ids(ids).reshape(-1)) for table, ids in pairs if table.is_tiered])
+    return ()
+
+
+(
+    op_trait(PrefetchRows)
+    .table_fields("tables")
+    .apply_on_physical_tensor(_prefetch)
+    .infer_output_attrs(_check_prefetch)
+    .effects(lambda op: reads_rows(*op.tables))
+    .fallback()
+)

@@ -62,7 +62,7 @@ class TableLoad:
         for key, table in self._tables.items():
             facts, marks = self._facts[key], self._marks[key]
             # A delta can follow only if the table is now exactly the saved one.
-            is_same = options_from(facts.options)[0] == table.read_options()
+            is_same = options_from(facts.options)[0] == table.read_options().in_memory()
             if is_same and facts.shards == len(marks):
                 saved_marks.remember(
                     table, self._sources[key], self._checkpoint.newest.checksum, marks

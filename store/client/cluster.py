@@ -80,14 +80,16 @@ class Cluster:
         deal = Deal(ids, _rows_in(out, list(map(len, ids)), dims), len(self.shards))
         floats = [sum(map(operator.mul, counts, dims)) for counts in deal.counts]
         dealt, uids = deal.ids(), [table.uid for table in tables]
+        # Only a server can tell a row on its disk from none, and read it.
+        is_tiered = any(table.is_tiered for table in tables)
         messages: list[tuple[Shard, Message]] = [
             (shard, ("lookup", {"uids": uids, "counts": counts}, [own.data]))
             for shard, counts, own in zip(self.shards, deal.counts, dealt, strict=True)
-            if not shard.is_mapped
+            if is_tiered or not shard.is_mapped
         ]
         exchange, answers = Exchange(messages), {}
         for number, counts in enumerate(deal.counts):
-            if self.shards[number].is_mapped:
+            if self.shards[number].is_mapped and not is_tiered:
                 own = dealt[number].view(np.int64)
                 rows = out if len(self.shards) == 1 else new_floats(floats[number])
                 for table, some, part in zip(

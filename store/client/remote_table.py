@@ -14,7 +14,7 @@ from ...core.errors import InvalidArgumentError
 from ...core.native.arrays import Floats, Words
 from ...core.process.locks import fork_safe_lock
 from ..backend import StepPlan, TableBackend
-from ..contents import OptimizerState, check_counts, check_rows, refuse_other_state
+from ..contents import OptimizerState, check_counts, check_rows, refuse_other_state, with_hit_rate
 from ..gradients import GradientBuffer, merged
 from ..lookups import ReadableView
 from ..options import OptimizerSettings, TableOptions, check_shrink, flat_options, parse_options
@@ -50,9 +50,10 @@ class RemoteTable(TableBackend):
         self.mapped = {
             number: MappedShard(shard, self.uid, functools.partial(self.epochs.__setitem__, number))
             for number, shard in enumerate(cluster.shards)
-            if shard.is_mapped
+            if shard.is_mapped and not options.disk
         }
-        self.is_on_this_host = len(self.mapped) == len(self.shards)
+        self.is_tiered = bool(options.disk)
+        self.is_on_this_host = all(shard.is_mapped for shard in cluster.shards)
 
     def read_options(self) -> TableOptions:
         return parse_options(**self.describe()[0]["options"])[0]
@@ -82,11 +83,15 @@ class RemoteTable(TableBackend):
         return self.mapped[0].current_view() if self.mapped and len(self.shards) == 1 else None
 
     def shard_views(self) -> list[ReadableView]:
-        return [shard.view() for shard in self.mapped.values()] if self.is_on_this_host else []
+        return [shard.view() for shard in self.mapped.values() if self.is_on_this_host]
 
     def stats(self) -> dict[str, Any]:
         stats = [each["stats"] for each in self.describe()]
-        return {**stats[0], **{key: sum(each[key] for each in stats) for key in ("rows", "bytes")}}
+        whole = {**stats[0], **{key: sum(each[key] for each in stats) for key in ("rows", "bytes")}}
+        if self.is_tiered:
+            sums = {key: sum(each["disk"][key] for each in stats) for key in whole["disk"]}
+            whole["disk"] = with_hit_rate(sums)
+        return whole
 
     def contains(self, ids: Words) -> NDArray[np.bool_]:
         found = np.empty(ids.size, np.bool_)

@@ -12,9 +12,13 @@ from ...core.limits import MAX_IDS_PER_CALL, MAX_NAME_LENGTH, MAX_WORLD_SIZE
 from ...core.memory.headroom import reports_out_of_memory
 from ...core.native.arrays import Floats, Words, address, packed
 from ...core.process.locks import locked
+from ..disk.fetching import bring
+from ..disk.storage import TieredStorage
 from ..gradients import GradientBuffer
+from ..kernels.disk.slots import WRITE
 from ..kernels.merging import merge_ranks
 from ..kernels.summing import add_single_ids, scale
+from ..local import row_access
 from ..local.storage import Storage
 from ..local.table import ShardTable
 from ..local.updates import Update, UpdatePlan, Writable, plan_for, rates_of
@@ -164,15 +168,25 @@ class Step:
                     storage.promise(len(update.gradient))
                 self._promises.append((update.table, storage, len(update.gradient)))
         if reserve:
+            self._hold_in_memory()
             self._workspace.plan([update for update, _ in self._updates]).compile()
         self.is_prepared = True
 
+    def _hold_in_memory(self) -> None:
+        tiered = [(each, own) for each, own in self._updates if isinstance(own, TieredStorage)]
+        with locked(update.table for update, _ in tiered):
+            for update, storage in tiered:
+                storage.holds[self] = update.gradient.ids
+            wanted = [(own, row_access.find(own.view, own.holds[self])) for _, own in tiered]
+            bring(wanted, WRITE)
+
     def apply(self) -> None:
         with locked(update.table for update, _ in self._updates):
+            is_prepared = bool(self._promises)
             self._free_promises()
             # Rows that were replaced since then have nothing to do with this step.
             updates = [each for each, storage in self._updates if each.table.storage is storage]
-            self._workspace.plan(updates).apply(rates_of(updates))
+            self._workspace.plan(updates).apply(rates_of(updates), is_prepared)
 
     def release(self) -> None:
         self._free_promises()
@@ -184,6 +198,8 @@ class Step:
             table, storage, rows = self._promises.pop()
             with table.lock:
                 storage.promise(-rows)
+                if isinstance(storage, TieredStorage):
+                    storage.holds.pop(self, None)
 
     def _check(self, ordered: list[Contribution]) -> None:
         for each in ordered:

@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from ...core.native.intrinsics import copy_bytes, field, load_u32, load_word, release_u32, run
-from ...core.native.jit import kernel
+from ...core.native.intrinsics import copy_bytes, field, load_u32, release_u32, run
+from ...core.native.jit import inlined, kernel
 from .index import find, prefetch_bucket
 from .layout import (
     ABSENT,
@@ -24,7 +24,7 @@ from .layout import (
     WEIGHTS,
     record,
 )
-from .rows import create_row
+from .rows import create_row, slot_of
 
 Words = NDArray[np.int64]
 Versions = NDArray[np.uint32]
@@ -32,20 +32,22 @@ Versions = NDArray[np.uint32]
 EVERY_ROW = -1
 
 
+@inlined
+def is_changed(view: int, version: int, since: int) -> bool:
+    """Whether a row is live, and was written after that sequence."""
+    span = field(field(view, HEADER), SEQUENCE) - since
+    return version & 1 == 0 and (since == EVERY_ROW or (version - since - 1) & 0xFFFFFFFF < span)
+
+
 @kernel
-def list_changed(
-    view: int, since: int, start: int, ids: Words, rows: Words, versions: Versions
-) -> int:
-    """List rows written after the sequence `since`, until the arrays are full. Returns how many."""
-    header, count = field(view, HEADER), 0
-    span = field(header, SEQUENCE) - since
-    for row in range(start, field(header, USED_ROWS)):
-        if count == len(ids):
+def list_changed(view: int, since: int, start: int, rows: Words) -> int:
+    """List such rows until the array is full. Returns how many."""
+    count = 0
+    for row in range(start, field(field(view, HEADER), USED_ROWS)):
+        if count == len(rows):
             break
-        tag = record(view, TAGS, row)
-        version = load_u32(tag + TAG_VERSION)
-        if version & 1 == 0 and (since == EVERY_ROW or (version - since - 1) & 0xFFFFFFFF < span):
-            ids[count], rows[count], versions[count] = load_word(tag), row, version
+        if is_changed(view, load_u32(record(view, TAGS, row) + TAG_VERSION), since):
+            rows[count] = row
             count += 1
     return count
 
@@ -75,11 +77,14 @@ def restore_rows(
         row = find(view, field(ids, i))
         if row == ABSENT:
             row = create_row(view, field(ids, i), 1)
+        slot = slot_of(view, row)
         if converts:
-            run(field(view, NARROW), record(view, WEIGHTS, row), weights + 4 * field(view, DIM) * i)
+            run(
+                field(view, NARROW), record(view, WEIGHTS, slot), weights + 4 * field(view, DIM) * i
+            )
         else:
-            copy_bytes(record(view, WEIGHTS, row), weights + size * i, size)
-        copy_bytes(record(view, STATE, row), state + state_size * i, state_size)
+            copy_bytes(record(view, WEIGHTS, slot), weights + size * i, size)
+        copy_bytes(record(view, STATE, slot), state + state_size * i, state_size)
         if usage:
             copy_bytes(record(view, USAGE, row), usage + USAGE_BYTES * i, USAGE_BYTES)
         if counts:

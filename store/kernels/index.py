@@ -14,6 +14,7 @@ from ...core.native.intrinsics import (
     lowest_bit,
     prefetch,
     release_u32,
+    run,
     set_field,
     shift_right,
     store_u32,
@@ -27,15 +28,20 @@ from .layout import (
     BUCKET_ENTRIES,
     BUCKET_ROWS,
     CAPACITY,
+    FIND,
+    FIND_ALL,
     HEADER,
     INDEX,
     INDEX_BITS,
+    INSERT,
     LINE_BYTES,
     LIVE_ROWS,
     LOOKAHEAD,
     MOVED,
     NEXT_INDEX,
     NEXT_INDEX_BITS,
+    REMOVE,
+    TIER,
 )
 
 _ALL_IN_USE = (1 << BUCKET_ENTRIES) - 1
@@ -81,6 +87,8 @@ def spills_often(view: int) -> int:
 
 @inlined
 def find(view: int, key: int) -> int:
+    if field(view, TIER):
+        return int(run(field(field(view, TIER), FIND), view, key))
     index, bits = field(view, INDEX), field(view, INDEX_BITS)
     return _search(index, bits, _home(index, bits, key), key)
 
@@ -88,6 +96,8 @@ def find(view: int, key: int) -> int:
 @called
 def find_all(view: int, ids: int, id_stride: int, count: int, rows: int) -> int:
     """Fill `rows` with the row number of each id, or ABSENT. Returns how many are absent."""
+    if field(view, TIER):
+        return int(run(field(field(view, TIER), FIND_ALL), view, ids, id_stride, count, rows))
     index, bits, capacity = field(view, INDEX), field(view, INDEX_BITS), field(view, CAPACITY)
     is_crowded = spills_often(view)
     absent = hashed = 0
@@ -113,6 +123,8 @@ def find_all(view: int, ids: int, id_stride: int, count: int, rows: int) -> int:
 @inlined
 def find_fetched(view: int, ids: int, count: int, rows: int) -> int:
     """`find_all` for ids whose buckets have been prefetched."""
+    if field(view, TIER):
+        return int(run(field(field(view, TIER), FIND_ALL), view, ids, 8, count, rows))
     index, bits, capacity = field(view, INDEX), field(view, INDEX_BITS), field(view, CAPACITY)
     absent = 0
     for i in range(count):
@@ -167,6 +179,9 @@ def prefetch_for_write(view: int, key: int) -> None:
 @inlined
 def insert(view: int, key: int, row: int) -> None:
     """Add an id that is not there, to an index that has room."""
+    if field(view, TIER):
+        run(field(field(view, TIER), INSERT), view, key, row)
+        return
     bucket = _insert(field(view, INDEX), field(view, INDEX_BITS), key, row)
     if field(view, NEXT_INDEX) and bucket < load_word(field(view, MOVED)):
         _insert(field(view, NEXT_INDEX), field(view, NEXT_INDEX_BITS), key, row)
@@ -175,6 +190,9 @@ def insert(view: int, key: int, row: int) -> None:
 @inlined
 def remove(view: int, key: int) -> None:
     """Take out an id that is there."""
+    if field(view, TIER):
+        run(field(field(view, TIER), REMOVE), view, key)
+        return
     bucket = _remove(field(view, INDEX), field(view, INDEX_BITS), key)
     if field(view, NEXT_INDEX) and bucket < load_word(field(view, MOVED)):
         _remove(field(view, NEXT_INDEX), field(view, NEXT_INDEX_BITS), key)

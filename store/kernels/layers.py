@@ -51,7 +51,7 @@ IDS, ROWS, SCALES, INDEX, SLOTS, MASK, ENTRIES, LAYER_WORDS = range(8)
 # What a view's LAYERS leads to. RESTORE is 0 if rows are stored in the table's own dtype.
 BASE, OVERLAY, ROW_BYTES, RESTORE = 0, LAYER_WORDS, 2 * LAYER_WORDS, 2 * LAYER_WORDS + 1
 
-_WINDOW = 8
+WINDOW = 8
 
 
 @routine
@@ -66,29 +66,29 @@ def restore(dim: int, stored: int, dtype: int, /, target: int, source: int, scal
 
 
 @emitted
-def _home(index: int, slots: int, hashed: int) -> int:
+def home_slot(index: int, slots: int, hashed: int) -> int:
     return index + 4 * shift_right(shift_right(hashed, 33) * slots, 31)
 
 
 @emitted
-def _tag(hashed: int, mask: int) -> int:
+def tag_bits(hashed: int, mask: int) -> int:
     return hashed & 0xFFFFFFFF & (mask ^ -1)
 
 
 @emitted
-def _first_candidate(slot: int, tag: int, mask: int) -> int:
-    """The address of the first of `_WINDOW` slots that is free or has the tag; else the last's."""
-    slots = Floats.load(slot, _WINDOW).bits()
+def first_candidate(slot: int, tag: int, mask: int) -> int:
+    """The address of the first of `WINDOW` slots that is free or has the tag; else the last's."""
+    slots = Floats.load(slot, WINDOW).bits()
     has_tag = (slots & Bits.low_half(mask ^ -1)).equals(Bits.low_half(tag))
     found = builder().bitcast(builder().or_(has_tag, slots.equals(Bits.of(0))), I8)
-    return slot + 4 * lowest_bit(word(found) | 1 << _WINDOW - 1)
+    return slot + 4 * lowest_bit(word(found) | 1 << WINDOW - 1)
 
 
 @called
 def _slot_of(layer: int, key: int) -> int:
     """The address of the id's slot or of a free one, else 0."""
     index, slots, mask = field(layer, INDEX), field(layer, SLOTS), field(layer, MASK)
-    slot, tag = _home(index, slots, mix(key)), _tag(mix(key), mask)
+    slot, tag = home_slot(index, slots, mix(key)), tag_bits(mix(key), mask)
     for _ in range(slots):
         if load_u32(slot) == 0:
             return slot
@@ -116,7 +116,7 @@ def _layer_and_entry(layers: int, place: int) -> tuple[int, int]:
 @emitted
 def prefetch_slots(view: int, key: int) -> None:
     for layer in (field(view, LAYERS), field(view, LAYERS) + 8 * OVERLAY):
-        prefetch(_home(field(layer, INDEX), field(layer, SLOTS), mix(key)))
+        prefetch(home_slot(field(layer, INDEX), field(layer, SLOTS), mix(key)))
 
 
 @called
@@ -127,15 +127,15 @@ def _find_in(layer: int, size: int, ids: int, stride: int, count: int, entries: 
     """
     index, slots, mask = field(layer, INDEX), field(layer, SLOTS), field(layer, MASK)
     keys, rows, scales = field(layer, IDS), field(layer, ROWS), field(layer, SCALES)
-    last_window, known = index + 4 * (slots - _WINDOW), field(layer, ENTRIES)
+    last_window, known = index + 4 * (slots - WINDOW), field(layer, ENTRIES)
     for i in range(count):
         hashed = mix(load_word(ids + i * stride))
         set_field(entries, i, hashed)
-        prefetch(_home(index, slots, hashed))
+        prefetch(home_slot(index, slots, hashed))
     for i in range(count):
-        slot, entry = _home(index, slots, field(entries, i)), known
+        slot, entry = home_slot(index, slots, field(entries, i)), known
         if slot <= last_window:
-            content = load_u32(_first_candidate(slot, _tag(field(entries, i), mask), mask))
+            content = load_u32(first_candidate(slot, tag_bits(field(entries, i), mask), mask))
             entry = (content & mask) - 1
         set_field(entries, i, entry)
         prefetch(keys + 8 * entry)
@@ -226,8 +226,8 @@ def index_entries(layer: int, start: int, stop: int, view: int) -> None:
     ids, writing = field(layer, IDS), begin_write(view) if view else 0
     for entry in range(start, stop):
         ahead = mix(field(ids, min(entry + LOOKAHEAD, stop - 1)))
-        prefetch(_home(field(layer, INDEX), field(layer, SLOTS), ahead))
+        prefetch(home_slot(field(layer, INDEX), field(layer, SLOTS), ahead))
         key = field(ids, entry)
-        store_u32(_slot_of(layer, key), _tag(mix(key), field(layer, MASK)) | (entry + 1))
+        store_u32(_slot_of(layer, key), tag_bits(mix(key), field(layer, MASK)) | (entry + 1))
     if view:
         end_write(view, writing)

@@ -30,11 +30,13 @@ from .layout import (
     LINE_BYTES,
     LIVE_ROWS,
     LOOKAHEAD,
+    START_ROW,
     STATE,
     STATE_WIDTH,
     TAG_STATE,
     TAG_VERSION,
     TAGS,
+    TIER,
     USAGE,
     USAGE_BYTES,
     USAGE_LAST_STEP,
@@ -47,6 +49,12 @@ from .layout import (
     open_row,
     record,
 )
+
+
+@inlined
+def slot_of(view: int, row: int) -> int:
+    """Its number in the planes of weights and state. A row of a table on disk must have one."""
+    return load_u32(record(view, TAGS, row) + TAG_STATE) if field(view, TIER) else row
 
 
 @inlined
@@ -64,7 +72,9 @@ def take_row(view: int, key: int, writing: int) -> int:
     open_row(tag, writing)
     store_word(tag, key)
     store_u32(tag + TAG_STATE, 0)
-    if field(view, STATE_WIDTH) > 1:
+    if field(view, TIER):
+        run(field(field(view, TIER), START_ROW), view, row)
+    elif field(view, STATE_WIDTH) > 1:
         zero_bytes(record(view, STATE, row), 4 * field(view, STATE_WIDTH))
     if field(view, USAGE):
         zero_bytes(record(view, USAGE, row), USAGE_BYTES)

@@ -63,7 +63,7 @@ from .layout import (
 from .merging import FACTOR, OCCURRENCES, ONE, RECORDED, SUMS
 from .optimizers import OPTIMIZERS, Step
 from .row_formats import Row, lookahead, prefetch_row, row_bytes
-from .rows import take_row
+from .rows import slot_of, take_row
 
 # One table's job, in int64 words: its `update_rows`, the address of its optimizer's options, and
 # that of its admission counter or 0.
@@ -92,6 +92,7 @@ def update_rows(
     has_usage: bool,
     is_counted: bool,
     has_max_norm: bool,
+    is_tiered: bool,
     /,
     view: int,
     rate: int,
@@ -109,15 +110,19 @@ def update_rows(
     decay, *own = (Double.load(options + 8 * n) for n in range(rule.__code__.co_argcount))
     update_row = rule(Step(dim, Double.load(rate), decay, Double.of_word(steps)), *own)
     seed, sizes = field(view, SEED), {WEIGHTS: row_bytes(dim, dtype), TAGS: TAG_BYTES}
-    if state_width > 1:
+    if state_width > 1 - is_tiered:
         sizes[STATE] = 4 * state_width
     if has_usage:
         sizes[USAGE] = USAGE_BYTES
     if is_counted:
         sizes[COUNTS] = 8
 
+    def at_row(plane: int, row: int) -> int:
+        return segment_base(view, plane, row) + row * sizes[plane]
+
     def records(row: int) -> dict[int, int]:
-        return {plane: segment_base(view, plane, row) + row * size for plane, size in sizes.items()}
+        slot = load_u32(at_row(TAGS, row) + TAG_STATE) if is_tiered else row
+        return {each: at_row(each, slot if each in (WEIGHTS, STATE) else row) for each in sizes}
 
     def fetch(i: int) -> None:
         for plane, address in records(larger(field(rows, i), 0)).items():
@@ -128,6 +133,8 @@ def update_rows(
         fetch(i)
     with loop(0, count) as i:
         fetch(smaller(i + lead, count - 1))
+        if is_tiered:  # the tag leads to the rest
+            prefetch(at_row(TAGS, larger(field(rows, smaller(i + 3 * lead, count - 1)), 0)))
         prefetch_row(sums + 4 * dim * (i + lead), 4 * dim)
         with when(field(rows, i) >= 0):
             at = records(field(rows, i))
@@ -184,7 +191,7 @@ def _add_rows(view: int, job: int, rate: int, writing: int, buffer: int) -> None
             if field(found, start + i) == ABSENT:
                 row = take_row(view, field(ids, start + i), writing)
                 set_field(keys, new, field(ids, start + i))
-                set_field(addresses, new, record(view, WEIGHTS, row))
+                set_field(addresses, new, record(view, WEIGHTS, slot_of(view, row)))
                 prefetch(field(addresses, new))
                 new += 1
             set_field(rows, i, row)

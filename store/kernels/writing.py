@@ -35,7 +35,7 @@ from .layout import (
     open_row,
     record,
 )
-from .rows import create_row, initialise_row
+from .rows import create_row, initialise_row, slot_of
 
 # In place of a pin: the rows' usage records stay as they are.
 KEEP_USAGE = -1
@@ -68,7 +68,7 @@ def write_rows(
         if row == ABSENT:
             row = create_row(view, key, writing)
             if not weights:
-                initialise_row(view, key, record(view, WEIGHTS, row))
+                initialise_row(view, key, record(view, WEIGHTS, slot_of(view, row)))
         tag = record(view, TAGS, row)
         if load_u32(tag + TAG_VERSION) == (writing + 1) & 0xFFFFFFFF:
             # The id is repeated, and a reader must not see one version around two values.
@@ -76,11 +76,15 @@ def write_rows(
             release_word(field(view, HEADER) + 8 * SEQUENCE, writing)
         open_row(tag, writing)
         if weights:
-            run(field(view, NARROW), record(view, WEIGHTS, row), weights + 4 * dim * i)
+            run(
+                field(view, NARROW),
+                record(view, WEIGHTS, slot_of(view, row)),
+                weights + 4 * dim * i,
+            )
         if state > 0:
-            copy_bytes(record(view, STATE, row), state + 4 * width * i, 4 * width)
+            copy_bytes(record(view, STATE, slot_of(view, row)), state + 4 * width * i, 4 * width)
         elif state != KEEP_STATE:
-            zero_bytes(record(view, STATE, row), 4 * width)
+            zero_bytes(record(view, STATE, slot_of(view, row)), 4 * width)
         if pin != KEEP_USAGE and field(view, USAGE):
             usage = record(view, USAGE, row)
             store_u32(usage + USAGE_LAST_STEP, field(field(view, HEADER), LIFETIME_STEPS))

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from ...core.memory.headroom import require_memory, require_scratch
+from ...core.memory.headroom import require_scratch
 from ...core.native.arrays import Floats, Words, address
 from ..kernels import layout, writing
 from ..kernels import rows as kernels
@@ -29,15 +29,6 @@ def live_rows(view: View, start: int, size: int) -> tuple[Words, Words]:
     return ids[:count], rows[:count]
 
 
-def gather(view: View, plane: int, rows: Words) -> Floats:
-    """Records that are not floats come as their bits. An absent row gives zeros."""
-    width = {layout.STATE: view.state_width, layout.WEIGHTS: view.dim}.get(plane, 4)
-    require_memory(4 * width * len(rows), f"a copy of {len(rows):,} rows")
-    out = np.empty((len(rows), width), np.float32)
-    kernels.gather(view.address, plane, width, rows, address(out))
-    return out
-
-
 def counts_of(view: View, rows: Words) -> Words:
     """An absent row gives 0."""
     counts = np.empty(len(rows), np.int64)
@@ -54,7 +45,9 @@ def set_counts(storage: Storage, ids: Words, counts: Words) -> None:
 
 
 def reserve_for(storage: Storage, ids: Words) -> None:
-    storage.reserve(int(np.count_nonzero(find(storage.view, ids) == layout.ABSENT)))
+    rows = find(storage.view, ids)
+    storage.reserve(int(np.count_nonzero(rows == layout.ABSENT)))
+    storage.prepare_write(rows)
 
 
 def claim_room(storage: Storage, ids: Words) -> Words:

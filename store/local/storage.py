@@ -1,9 +1,11 @@
 """The memory of one table and its growth. `kernels/layout.py` describes what is in it."""
 
 import secrets
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,10 +14,12 @@ from ...core.errors import OutOfMemoryError
 from ...core.limits import MAX_ROWS_PER_TABLE
 from ...core.memory.allocator import HUGE_PAGE, Allocator
 from ...core.memory.headroom import require_memory
-from ...core.native.arrays import Block, Packed, Words, address, packed
-from ..kernels import eviction, layout
+from ...core.native.arrays import Block, Floats, Packed, Words, address, packed
+from ..contents import ROW_DTYPES
+from ..kernels import copying, eviction, layout
 from ..kernels.index import move_buckets
 from ..kernels.initial import describe_rows
+from ..kernels.rows import gather
 from ..options import TableOptions
 from ..remembered import forget_all
 from .journal import Journal, Mark
@@ -33,10 +37,15 @@ _IDS_PER_LIST = 16
 _MOST_EDIT_SPANS, _ROWS_PER_EDIT_SPAN = 512, 128
 _VERSIONS_AT_ONCE = 1 << 16
 MOST_IDLE_STEPS = 1 << 30
+_TAG = np.dtype([("id", "i8"), ("version", "u4"), ("state", "u4")])
 
 
 def _rows_in(segments: int) -> int:
     return _FIRST_SEGMENT_ROWS * ((1 << segments) - 1)
+
+
+def segments_for(rows: int) -> int:
+    return ((rows - 1) // _FIRST_SEGMENT_ROWS + 1).bit_length()
 
 
 def _index_room(index_bytes: int, load: float = _GROWING_LOAD) -> int:
@@ -58,6 +67,8 @@ def _first_block(allocate: Allocator, size: int) -> Block:
 class Plane:
     record_bytes: int
     segments: tuple[Block, ...] = ()
+
+    rows_in = staticmethod(_rows_in)
 
     def extended(self, count: int, allocate: Allocator) -> "Plane":
         if self.record_bytes == 0:
@@ -105,15 +116,14 @@ class View:
     shortlist: Block | None
     storage: int
     room: Packed  # see `layout.ROOM`
+    tier: Packed | None  # see `layout.TIER`
     # While the index grows: the larger one, and one word that counts the buckets moved to it.
     next_index: Block | None = None
     moved: Words | None = None
     words: Words = field(init=False)  # those that another process needs
     address: int = field(init=False)
     dtype: int = field(init=False)
-    kind: tuple[int, int, int, bool, bool, bool] = field(
-        init=False
-    )  # the constants of `update_rows`
+    kind: tuple[int, ...] = field(init=False)  # the constants of `update_rows`
 
     def __post_init__(self) -> None:
         words = np.zeros(layout.WRITER_VIEW_WORDS, np.int64)
@@ -131,7 +141,7 @@ class View:
         words[layout.MAX_NORM :].view(np.float32)[0] = self.options.max_norm or 0
         self.weights.describe(words, layout.WEIGHTS)
         self.tags.describe(words, layout.TAGS)
-        if self.state_width > 1:
+        if self.state_width > 1 or self.tier is not None:
             self.state.describe(words, layout.STATE)
         else:
             self.tags.describe(words, layout.STATE, layout.TAG_STATE)
@@ -139,6 +149,7 @@ class View:
             words[layout.NEXT_INDEX] = address(self.next_index)
             words[layout.NEXT_INDEX_BITS] = _index_bits(self.next_index)
             words[layout.MOVED] = address(self.moved)
+        words[layout.TIER] = 0 if self.tier is None else self.tier.address
         words[layout.ROOM] = self.room.address
         words[layout.ADMIT_AFTER] = self.options.admit_after
         if self.shortlist is not None and self.max_rows is not None:
@@ -147,7 +158,7 @@ class View:
             words[layout.MAX_ROWS] = self.max_rows
             words[layout.BY_USES] = self.options.evict == "lfu"
         extras = self.usage.record_bytes > 0, self.options.count, bool(self.options.max_norm)
-        kind = self.dim, dtype, self.state_width, *extras
+        kind = self.dim, dtype, self.state_width, *extras, self.tier is not None
         shared = words[: layout.SHARED_WORDS]
         vars(self).update(words=shared, address=address(words), dtype=dtype, kind=kind)
 
@@ -196,8 +207,17 @@ class Storage:
     `shard` is the table's place among the shards and their number, which split `max_rows`.
     """
 
+    is_tiered = False
+    # Its table's, once other threads may use that.
+    lock: "threading.RLock | None" = None
+
     def __init__(
-        self, options: TableOptions, state_width: int, allocate: Allocator, shard: tuple[int, int]
+        self,
+        options: TableOptions,
+        state_width: int,
+        allocate: Allocator,
+        shard: tuple[int, int],
+        tier: Packed | None = None,
     ) -> None:
         self.allocate = allocate
         self.room = packed((0, 0))
@@ -212,7 +232,8 @@ class Storage:
             index=allocate(2 * layout.LINE_BYTES),
             weights=Plane((4 if options.dtype == "float32" else 2) * options.dim),
             tags=Plane(layout.TAG_BYTES),
-            state=_state_plane(state_width),
+            state=_state_plane(state_width) if tier is None else Plane(4 * state_width),
+            tier=tier,
             usage=Plane(0 if options.max_rows is None else layout.USAGE_BYTES),
             counts=Plane(8 * options.count),
             max_rows=_share_of(options.max_rows, shard),
@@ -368,17 +389,26 @@ class Storage:
             for plane in self.view.planes:
                 plane.touch(row)
 
-    def _grow(self, rows: int) -> None:
+    @staticmethod
+    def check_size(rows: int) -> None:
         if rows > MAX_ROWS_PER_TABLE:
             raise OutOfMemoryError(
                 f"a table holds at most {MAX_ROWS_PER_TABLE:,} rows, and this would make {rows:,}; "
                 "erase rows, or split the feature over several tables"
             )
-        view, segments = self.view, len(self.view.tags.segments)
+
+    def _with_segments(self, segments: int, planes: Sequence[str]) -> View:
+        view, list_bytes = self.view, eviction.shortlist_bytes(_rows_in(segments))
+        changes = {name: getattr(view, name).extended(segments, self.allocate) for name in planes}
+        if "tags" in planes and view.shortlist is not None and list_bytes > len(view.shortlist):
+            changes["shortlist"] = self.allocate(list_bytes)
+        return replace(view, generation=view.generation + 1, **changes)
+
+    def _grow(self, rows: int) -> None:
+        self.check_size(rows)
+        view, segments = self.view, max(len(self.view.tags.segments), segments_for(rows))
         largest = view.index if view.next_index is None else view.next_index
         index_bytes = len(largest)
-        while _rows_in(segments) < rows:
-            segments += 1
         while _index_room(index_bytes) < rows:
             index_bytes *= 2
         # A segment costs memory only as it fills, so the system is asked again every few rows.
@@ -392,16 +422,7 @@ class Storage:
         in_use = rows if rows * view.row_bytes >= HUGE_PAGE // 2 else 0
         grown = view
         if segments > len(view.tags.segments):
-            grown = replace(
-                view,
-                generation=view.generation + 1,
-                weights=view.weights.extended(segments, self.allocate),
-                tags=view.tags.extended(segments, self.allocate),
-                state=view.state.extended(segments, self.allocate),
-                usage=view.usage.extended(segments, self.allocate),
-                counts=view.counts.extended(segments, self.allocate),
-                shortlist=self.allocate(list_bytes) if new_list else view.shortlist,
-            )
+            grown = self._with_segments(segments, ("weights", "tags", "state", "usage", "counts"))
         if index_bytes > len(largest):
             moved = np.zeros(1, np.int64)
             grown = replace(grown, next_index=self.allocate(index_bytes), moved=moved)
@@ -430,19 +451,66 @@ class Storage:
 
     def reset_state(self, width: int) -> None:
         """Give every row fresh optimizer state of a new width."""
-        view, plane = self.view, _state_plane(width)
-        require_memory(self.room[layout.RESERVED] * plane.record_bytes, "the optimizer's state")
-        plane = plane.extended(len(view.tags.segments), self.allocate)
+        view, plane = self.view, self._new_state_plane(width)
         fresh = replace(view, generation=view.generation + 1, state_width=width, state=plane)
-        used = int(self.header[layout.USED_ROWS])
-        for k, segment in enumerate(view.tags.segments):
-            tags = segment.reshape(-1, layout.TAG_BYTES)
-            tags[: max(used - _rows_in(k), 0), layout.TAG_STATE :] = 0
+        self._clear_state(width)
         self.header[layout.OPTIMIZER_STEPS] = 0
         for part in plane.parts(0, self._rows_in_use):
             self.allocate.put_to_use(part)
         self.journal = Journal(self.header)
         self._publish(fresh)
+
+    def _new_state_plane(self, width: int) -> Plane:
+        plane = _state_plane(width)
+        require_memory(self.room[layout.RESERVED] * plane.record_bytes, "the optimizer's state")
+        return plane.extended(len(self.view.tags.segments), self.allocate)
+
+    def _clear_state(self, width: int) -> None:
+        """That which is not in the plane."""
+        used = int(self.header[layout.USED_ROWS])
+        for k, segment in enumerate(self.view.tags.segments):
+            tags = segment.reshape(-1, layout.TAG_BYTES)
+            tags[: max(used - _rows_in(k), 0), layout.TAG_STATE :] = 0
+
+    def trim(self) -> None:
+        """After a write, move rows out of memory that were only there for it. It does not fail."""
+
+    def prepare_write(self, rows: Words) -> None:
+        """After `reserve`: these rows, and as many new ones as are absent, will be written."""
+
+    def tags_of(self, rows: Words) -> NDArray[np.void]:
+        return self._bytes_of(layout.TAGS, rows, _TAG)[:, 0]
+
+    def stored(self, rows: Words, with_state: bool) -> tuple[NDArray[Any], Floats]:
+        """The weights in the table's dtype, and the state."""
+        view = self.view
+        weights = self._bytes_of(layout.WEIGHTS, rows, ROW_DTYPES[view.options.dtype], view.dim)
+        return weights, self._bytes_of(layout.STATE, rows, "f4", view.state_width * with_state)
+
+    def _bytes_of(self, plane: int, rows: Words, dtype: Any, width: int = 1) -> NDArray[Any]:
+        out = np.empty((len(rows), width), dtype)
+        if width:
+            copying.gather_bytes(self.view.address, plane, out.itemsize * width, rows, address(out))
+        return out
+
+    def gather(self, plane: int, rows: Words) -> Floats:
+        """Weights or state. An absent row gives zeros."""
+        width = self.view.dim if plane == layout.WEIGHTS else self.view.state_width
+        require_memory(4 * width * len(rows), f"a copy of {len(rows):,} rows")
+        out = np.empty((len(rows), width), np.float32)
+        gather(self.view.address, plane, width, rows, address(out))
+        return out
+
+    def changed_rows(
+        self, since: int, moment: int, start: int, most: int
+    ) -> tuple[Words, int | None]:
+        """Rows that were written after the sequence `since`, from a position on, and the next one.
+
+        The calls of one pass give the same `moment`. A row that stays comes at least once.
+        """
+        rows = np.empty(most, np.int64)
+        count = copying.list_changed(self.view.address, since, start, rows)
+        return rows[:count], int(rows[-1]) + 1 if count == most else None
 
     def abandon(self) -> None:
         """Tell readers that the table now lies in another storage."""

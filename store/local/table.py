@@ -5,18 +5,22 @@ A method that runs out of memory has changed nothing.
 
 import dataclasses
 import time
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ...core.errors import InvalidArgumentError
 from ...core.memory.allocator import Allocator
 from ...core.memory.headroom import reports_out_of_memory
 from ...core.native.arrays import Floats, Words
 from ...core.process.locks import fork_safe_lock
-from ..contents import OptimizerState, check_rows, refuse_other_state
+from ..contents import OptimizerState, check_rows, refuse_other_state, with_hit_rate
+from ..disk.storage import TieredStorage
 from ..gradients import merged
 from ..kernels import layout
+from ..kernels.copying import EVERY_ROW
 from ..lookups import THIS_PROCESS, RowSource
 from ..options import OptimizerSettings, TableOptions
 from ..remembered import forget_all
@@ -27,7 +31,6 @@ from .row_access import (
     erase,
     evict_excess,
     find,
-    gather,
     live_rows,
     put,
     set_counts,
@@ -64,13 +67,24 @@ class ShardTable:
         self.name, self.dim, self.optimizer = name, options.dim, optimizer
         self.cache_rows, self.is_counted = options.cache_rows, options.count
         self.lock = fork_safe_lock()
-        self.storage = Storage(options, optimizer.state_width(self.dim), memory, shard)
-        self.retention, self.shard = Retention(options), shard
+        self.retention, self.shard, self.is_tiered = Retention(options), shard, bool(options.disk)
+        self.storage = self._new_storage(options, optimizer.state_width(self.dim), memory)
         # Counts writes other than optimizer steps. Every shard gets each of them, so a copy that
         # finds unequal counts knows that one is under way.
         self.edits = 0
         # Counts the times that all rows were replaced.
         self.epoch = 0
+
+    def _new_storage(self, options: TableOptions, state_width: int, memory: Allocator) -> Storage:
+        if options.disk is None:
+            return Storage(options, state_width, memory, self.shard)
+        if options.disk is True:
+            raise InvalidArgumentError(
+                "disk=True is for a server that was started with --disk-dir; name a folder"
+            )
+        storage = TieredStorage(options, state_width, self.shard)
+        storage.lock = self.lock
+        return storage
 
     @property
     def view(self) -> View:
@@ -89,13 +103,16 @@ class ShardTable:
 
     def stats(self) -> dict[str, Any]:
         with self.lock:
-            return {
+            stats = {
                 "rows": len(self.storage),
                 "dim": self.dim,
                 "bytes": self.storage.used_bytes,
                 "optimizer": self.optimizer.name,
                 "steps": self.storage.steps,
             }
+            if isinstance(self.storage, TieredStorage):
+                stats["disk"] = with_hit_rate(self.storage.disk_stats())
+            return stats
 
     @reports_out_of_memory
     def contains(self, ids: Words) -> NDArray[np.bool_]:
@@ -131,11 +148,14 @@ class ShardTable:
             if pin and not self.storage.has_usage:
                 start_usage(self.storage)
             put(self.storage, ids, rows, pin, keep_state)
+            self.storage.trim()
 
     def erase(self, ids: Words) -> int:
         with self.lock:
             self.edits += 1
-            return erase(self.storage, ids)
+            count = erase(self.storage, ids)
+            self.storage.trim()
+            return count
 
     @reports_out_of_memory
     def record(self, ids: Words, counts: Floats) -> None:
@@ -147,7 +167,9 @@ class ShardTable:
     def shrink(self, decay: float, min_score: float | None, max_idle_steps: int | None) -> int:
         with self.lock:
             self.edits += 1
-            return self.retention.shrink(self.storage, decay, min_score, max_idle_steps)
+            count = self.retention.shrink(self.storage, decay, min_score, max_idle_steps)
+            self.storage.trim()
+            return count
 
     @reports_out_of_memory
     def usage(self) -> RowUsage:
@@ -173,6 +195,17 @@ class ShardTable:
             following = int(rows[-1]) + 1 if len(rows) else start
             return ids, self._gather(plane, rows), following
 
+    def blocks(self, size: int) -> Iterator[tuple[Words, Floats]]:
+        """All ids and rows, in the order that is quickest to read. The caller holds the lock."""
+        storage = self.storage
+        most, start = size * (_PIECE_BYTES // (4 * self.dim * size) if self.is_tiered else 1), 0
+        while start is not None:
+            rows, start = storage.changed_rows(EVERY_ROW, storage.sequence, start, most)  # type: ignore[assignment]
+            ids = np.ascontiguousarray(storage.tags_of(rows)["id"])
+            values = storage.gather(layout.WEIGHTS, rows)
+            for first in range(0, len(ids), size):
+                yield ids[first : first + size], values[first : first + size]
+
     @reports_out_of_memory
     def items(self) -> tuple[Words, Floats]:
         return self._sorted(layout.WEIGHTS)
@@ -184,7 +217,7 @@ class ShardTable:
         with self.lock:
             old = self.storage
             options = dataclasses.replace(self.options, seed=seed)
-            new = Storage(options, old.view.state_width, old.allocate, self.shard)
+            new = self._new_storage(options, old.view.state_width, old.allocate)
             for counter in (layout.OPTIMIZER_STEPS, layout.LIFETIME_STEPS):
                 new.header[counter] = old.header[counter]
             new.reserve(len(ids))
@@ -192,14 +225,13 @@ class ShardTable:
             for start in range(0, len(ids), piece):
                 some = claim_room(new, ids[start : start + piece])
                 before = find(old.view, some)
-                write(
-                    new, some, rows[start : start + piece], gather(old.view, layout.STATE, before)
-                )
+                write(new, some, rows[start : start + piece], old.gather(layout.STATE, before))
                 if self.is_counted:
                     set_counts(new, some, counts_of(old.view, before))
             if old.has_usage:
                 self.retention.restore(new, *self._sorted(layout.USAGE))
             evict_excess(new)
+            new.trim()
             forget_all()
             self.storage, self.epoch = new, self.epoch + 1
             old.abandon()
@@ -209,6 +241,7 @@ class ShardTable:
         with self.lock:
             old, same_kind = self.storage, other.optimizer.name == self.optimizer.name
             forget_all()
+            other.storage.lock = self.lock
             vars(self).update(
                 storage=other.storage,
                 retention=other.retention,
@@ -258,6 +291,7 @@ class ShardTable:
             if len(surplus):
                 erase(self.storage, surplus)
             evict_excess(self.storage)
+            self.storage.trim()
 
     def _sorted(self, plane: int) -> tuple[Words, Floats]:
         with self.lock:
@@ -268,4 +302,4 @@ class ShardTable:
     def _gather(self, plane: int, rows: Words) -> Floats:
         if plane == layout.USAGE:
             return self.retention.portable(self.storage, rows)
-        return gather(self.view, plane, rows)
+        return self.storage.gather(plane, rows)

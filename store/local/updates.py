@@ -2,15 +2,17 @@
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from ...core.memory.headroom import reports_out_of_memory, with_one_reading
 from ...core.native.arrays import packed, packed_doubles
 from ...core.process.locks import Lockable, LockSet
 from ...core.profiling import profiled
+from ..disk.fetching import bring
 from ..distinct_ids import parts_for
 from ..gradients import GradientBuffer
 from ..kernels import updating
+from ..kernels.disk.slots import WRITE
 from ..kernels.distinct import locate
 from ..options import OptimizerSettings
 from ..remembered import Remembered
@@ -67,6 +69,7 @@ class _Jobs:
         _load_kernels(self.retains)
         views = [table.storage.view for table in tables]
         self.bounded = [n for n, view in enumerate(views) if view.max_rows is not None]
+        self.tiered = [n for n, table in enumerate(tables) if table.storage.is_tiered]
         self.sampled = [n for n, table in enumerate(tables) if table.storage.samplers]
         self._listed = packed([each.address for each in (*gradients, *views)] + words)  # type: ignore[attr-defined]
         count, start = len(tables), self._listed.address
@@ -95,12 +98,13 @@ class UpdatePlan:
 
     @profiled("update rows")
     @reports_out_of_memory
-    def apply(self, rates: Sequence[float]) -> None:
+    def apply(self, rates: Sequence[float], is_prepared: bool = False) -> None:
         """Update each table that has a recorded gradient, at its rate.
 
         One kernel call makes every change, so whatever is raised, Ctrl-C included, all tables have
         taken the step or none has. Where `Storage.reserve` has made room for a gradient's ids and
-        `compile` has run, it needs no memory that grows with the gradient or the table.
+        `compile` has run, it needs no memory that grows with the gradient or the table. With
+        `is_prepared`, tables on disk hold the rows in memory already, and it writes to no file.
         """
         if not self.tables:
             return
@@ -122,6 +126,9 @@ class UpdatePlan:
             if found[updating.LACKS_ROOM]:
                 with_one_reading(self._make_room)
                 jobs = self._jobs.get(self._new_jobs)
+            if jobs.tiered:
+                self._bring(jobs.tiered, may_write=not is_prepared)
+                jobs = self._jobs.get(self._new_jobs)
             for n in jobs.sampled:
                 self.tables[n].storage.note_touched(self._gradients[n].ids)
             bounded = [(n, self.tables[n].storage.erasures) for n in jobs.bounded]
@@ -134,6 +141,15 @@ class UpdatePlan:
 
     def _new_jobs(self) -> _Jobs:
         return _Jobs(self.tables, self._gradients)
+
+    def _bring(self, numbers: list[int], may_write: bool) -> None:
+        pairs: list[Any] = [(self.tables[n].storage, self._gradients[n]) for n in numbers]
+        wanted = [
+            (storage, gradient.rows[: len(gradient)])
+            for storage, gradient in pairs
+            if gradient.recorded and not storage.needs_nothing(gradient.absent_ids)
+        ]
+        bring(wanted, WRITE, may_write)
 
     def _make_room(self) -> None:
         growing = [

@@ -11,7 +11,7 @@ from ...core.memory.headroom import require_memory
 from ...core.native.arrays import Words, address
 from ..kernels import admission, layout
 from ..kernels import rows as kernels
-from .row_access import gather, live_rows
+from .row_access import live_rows
 from .storage import Storage
 
 Usage = NDArray[np.void]
@@ -25,7 +25,7 @@ def read_usage(storage: Storage, rows: Words) -> Usage:
         kernels.gather(storage.view.address, layout.USAGE, words, rows, address(usage))
         return usage
     # A row's version tells when it was last written, so idleness counts from before the plane too.
-    versions = gather(storage.view, layout.TAGS, rows).view(np.uint32)[:, layout.TAG_VERSION // 4]
+    versions = storage.tags_of(rows)["version"]
     usage = np.zeros(len(rows), USAGE)
     usage["last_step"] = storage.steps_at(versions) & 0xFFFFFFFF
     return usage

@@ -7,12 +7,12 @@ from numpy.typing import NDArray
 
 from ...core.errors import InvalidArgumentError
 from ...core.native.arrays import Floats, Words
+from ..contents import ROW_DTYPES, widened
 from ..kernels.layers import STORED_DTYPES
 from ..local.row_access import set_counts
 from ..local.table import ShardTable
 from ..options import TableOptions
-from ..protocol.safetensors_codec import BFLOAT16, Tensors
-from ..transfer.pieces import ROW_DTYPES
+from ..protocol.safetensors_codec import Tensors
 
 _DTYPES = dict(zip([*ROW_DTYPES.values(), np.dtype(np.int8)], STORED_DTYPES, strict=True))
 _FLOATS_AT_ONCE = 1 << 20
@@ -54,11 +54,9 @@ class StoredRows(NamedTuple):
 
     def widened(self, part: slice) -> Floats:
         rows = self.rows[part]
-        if rows.dtype == BFLOAT16:
-            return (rows.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
         if self.scales is not None:
             rows = rows * self.scales[part, None]
-        return rows.astype(np.float32, copy=False)
+        return widened(rows)
 
     def write_to(self, table: ShardTable) -> None:
         """Doing this twice has the same result."""

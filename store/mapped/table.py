@@ -1,7 +1,7 @@
 """A table that reads an export's base and deltas where they lie. Only the overlay is private."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -171,6 +171,12 @@ class MappedTable(TableBackend):
             places, following = self._newest(first, size)
             following += self._changes % (1 << 20) << _PLACE_BITS
             return self._view.take("ids", places), self._gather(places), following
+
+    def blocks(self, size: int) -> Iterator[tuple[Words, Floats]]:
+        start = 0
+        while len((found := self.scan(start, size))[0]):
+            ids, rows, start = found
+            yield ids, rows
 
     def _newest(self, start: int, size: int) -> tuple[Words, int]:
         """Up to `size` places of present rows, none only at the end, and where to go on."""

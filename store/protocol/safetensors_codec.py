@@ -14,12 +14,12 @@ from numpy.typing import NDArray
 from ...core.errors import InvalidArgumentError
 from ...core.memory.allocator import LINE_BYTES
 from ...core.native.arrays import address
+from ..contents import BFLOAT16
 from .messages import frame
 
 Tensors: TypeAlias = dict[str, NDArray[Any]]
 
 # Types that numpy lacks are raw bits under torch's name.
-BFLOAT16 = np.dtype([("bfloat16", "u2")])
 DTYPES: dict[str, np.dtype[Any]] = {
     "BOOL": np.dtype(np.bool_),
     "BF16": BFLOAT16,

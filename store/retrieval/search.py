@@ -1,6 +1,7 @@
 """Exact top-k over one shard's rows. The table's lock is held."""
 
 import threading
+from collections.abc import Iterator
 from typing import Protocol
 
 import numpy as np
@@ -24,7 +25,7 @@ class Searchable(Protocol):
     shard: tuple[int, int]
 
     def __len__(self) -> int: ...
-    def scan(self, start: int, size: int) -> tuple[Words, Floats, int]: ...
+    def blocks(self, size: int) -> Iterator[tuple[Words, Floats]]: ...
     def counts(self, ids: Words) -> Words: ...
     def storage_to_sample(self) -> Storage: ...
 
@@ -44,10 +45,8 @@ def search(
     room = np.empty(size * _QUERIES_AT_ONCE, np.float32)
     parts = [slice(start, start + _QUERIES_AT_ONCE) for start in range(0, count, _QUERIES_AT_ONCE)]
     columns = [np.ascontiguousarray(probes[part].T) for part in parts]
-    start = 0
     with np.errstate(all="ignore"):
-        while parts and len((found := table.scan(start, size))[0]):
-            keys, rows, start = found
+        for keys, rows in table.blocks(size) if parts else ():
             squares = np.einsum("ij,ij->i", rows, rows)
             for part, own in zip(parts, columns, strict=True):
                 products = room[: len(keys) * own.shape[1]].reshape(len(keys), -1)

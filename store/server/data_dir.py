@@ -1,6 +1,7 @@
 """A server's folder of snapshots: claiming it, and bringing back the tables in its newest."""
 
 import contextlib
+import dataclasses
 import fcntl
 import os
 from pathlib import Path
@@ -8,7 +9,6 @@ from typing import BinaryIO
 
 from ...core.errors import CheckpointError, InvalidArgumentError
 from ...core.files import make_folder
-from ...core.memory.allocator import Allocator
 from ..checkpoints.history import is_version, versions_in
 from ..checkpoints.loading import TableLoad
 from ..checkpoints.manifest import MANIFEST_FILE, damaged, read_manifest
@@ -54,7 +54,7 @@ def restore(folder: Path, directory: Directory) -> tuple[Path, str] | None:
             if checkpoint is None:
                 return None
             notes = notes_of(checkpoint)
-            for entry in _load(checkpoint, notes, directory.memory):
+            for entry in _load(checkpoint, notes, directory):
                 directory.add(entry)
             return checkpoint.path, notes.identity
     except CheckpointError as error:
@@ -83,15 +83,18 @@ def _refuse_other_uses(folder: Path) -> None:
             )
 
 
-def _load(checkpoint: Checkpoint, notes: SnapshotNotes, memory: Allocator) -> list[Entry]:
+def _load(checkpoint: Checkpoint, notes: SnapshotNotes, directory: Directory) -> list[Entry]:
     tables = {}
     for name, saved in checkpoint.manifest.tables.items():
         try:
-            options = options_from(saved.facts.options)
+            options, optimizer = options_from(saved.facts.options)
         except InvalidArgumentError as error:
             raise damaged(checkpoint.path / MANIFEST_FILE, error) from error
         place = notes.tables[name].shard, saved.facts.shards
-        tables[name] = EmbeddedTable(name, *options, memory, place)
+        if memory_rows := notes.tables[name].memory_rows:
+            on_disk = dataclasses.replace(options, disk=True, memory_rows=memory_rows)
+            options = directory.with_folder(on_disk, is_moved=False)
+        tables[name] = EmbeddedTable(name, options, optimizer, directory.memory, place)
     with contextlib.closing(TableLoad(checkpoint, tables)) as load:
         load.prepare()
         load.install()
@@ -102,5 +105,14 @@ def _load(checkpoint: Checkpoint, notes: SnapshotNotes, memory: Allocator) -> li
         # A load takes one shard of several for a change of layout, after which no delta can follow.
         if len(table) == checkpoint.manifest.tables[name].facts.rows:
             saved_marks.remember(table, name, checkpoint.newest.checksum, [table.storage.mark()])
-        entries.append(Entry(own.uid, table, own.placement, None, restored_epoch=table.epoch))
+        entries.append(
+            Entry(
+                own.uid,
+                table,
+                own.placement,
+                None,
+                restored_epoch=table.epoch,
+                is_on_own_disk=table.is_tiered,
+            )
+        )
     return entries

@@ -1,5 +1,6 @@
 """Which tables a shard has. A table is known by a random id that is the same on every shard."""
 
+import dataclasses
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -14,7 +15,7 @@ from ...core.limits import MAX_NAME_LENGTH, MAX_SHARDS
 from ...core.memory.allocator import Allocator
 from ..embedded import EmbeddedTable
 from ..names import check_table_name, refuse_existing
-from ..options import flat_options, options_from, require_same_options
+from ..options import TableOptions, flat_options, options_from, require_same_options
 from ..protocol.messages import Request, parse
 from ..protocol.sharding import Placement
 
@@ -30,6 +31,12 @@ class Entry:
     staged: dict[str, list[Any]] = field(default_factory=dict)
     # Its epoch when it came back from a snapshot, if it did.
     restored_epoch: int | None = None
+    # It is on disk in the server's own folder, which clients know only as True.
+    is_on_own_disk: bool = False
+
+    def options(self) -> dict[str, Any]:
+        own = flat_options(self.table.options, self.table.optimizer)
+        return own | {"disk": True} if self.is_on_own_disk else own
 
     def describe(self) -> Fields:
         table = self.table
@@ -38,7 +45,7 @@ class Entry:
                 "uid": self.uid,
                 "name": table.name,
                 "placement": self.placement,
-                "options": flat_options(table.options, table.optimizer),
+                "options": self.options(),
                 "epoch": table.epoch,
                 "optimizer_steps": table.optimizer_steps,
                 "stats": table.stats(),
@@ -75,6 +82,9 @@ class _Create(_Open):
 class Directory:
     def __init__(self, memory: Allocator) -> None:
         self.memory = memory
+        # Where tables on disk go. Only a job's own server takes the folders that its ranks name.
+        self.disk_folder: str | None = None
+        self.takes_folders = False
         self._lock = threading.RLock()
         self._entries: dict[str, Entry] = {}
         self._named: dict[str, Entry] = {}
@@ -98,6 +108,22 @@ class Directory:
         if entry is None:
             raise InvalidArgumentError(f"the table {uid.partition(':')[2]!r:.100} was dropped")
         return entry
+
+    def with_folder(self, options: TableOptions, is_moved: bool) -> TableOptions:
+        """A module's table `is_moved` here from a rank, whose folder it leaves behind."""
+        if options.disk is None or (self.takes_folders and options.disk is not True):
+            return options
+        if self.disk_folder is None:
+            raise InvalidArgumentError(
+                "in a job's own store, disk must name a folder"
+                if self.takes_folders
+                else "this server keeps no tables on disk; start it with --disk-dir"
+            )
+        if options.disk is not True and not is_moved:
+            raise InvalidArgumentError(
+                "a server opens no folder that a client names; pass disk=True for its --disk-dir"
+            )
+        return dataclasses.replace(options, disk=self.disk_folder)
 
     def entries(self) -> list[Entry]:
         with self._lock:
@@ -130,12 +156,13 @@ class Directory:
                 self._remove(same_name)  # shard 0 has dropped it
             elif entry is None and same_name is not None:
                 refuse_existing(name, asked.exist_ok)
-                found = flat_options(same_name.table.options, same_name.table.optimizer)
-                require_same_options(name, found, flat_options(*options))
+                require_same_options(name, same_name.options(), flat_options(*options))
                 entry = same_name
             if entry is None:
-                table = EmbeddedTable(name, *options, self.memory, (asked.shard, asked.shards))
+                own, place = self.with_folder(options[0], bool(holder)), (asked.shard, asked.shards)
+                table = EmbeddedTable(name, own, options[1], self.memory, place)
                 entry = Entry(uid, table, placement, {holder} if holder else None)
+                entry.is_on_own_disk = own is not options[0]
                 self.add(entry)
         request.reply(entry.describe())
 

@@ -95,6 +95,8 @@ class RowRequests:
     def _view(self, request: Request, entry: Entry) -> None:
         if self._arenas is None:
             raise InvalidArgumentError("this server has no shared memory; use transport='tcp'")
+        if entry.table.is_tiered:
+            raise InvalidArgumentError("a table on disk cannot be mapped; send lookups")
         with entry.table.lock:
             view, epoch = entry.table.view, entry.table.epoch
         words, places = view.words.copy(), []

@@ -9,11 +9,12 @@ from ..checkpoints.manifest import MANIFEST_FILE, damaged
 from ..checkpoints.reading import Checkpoint
 
 
-class TableNotes(msgspec.Struct):
+class TableNotes(msgspec.Struct, omit_defaults=True):
     uid: str
     placement: str
     shard: Annotated[int, msgspec.Meta(ge=0, lt=MAX_SHARDS)]
     edits: Annotated[int, msgspec.Meta(ge=0)]
+    memory_rows: Annotated[int, msgspec.Meta(ge=1, lt=2**31)] | None = None
 
 
 class SnapshotNotes(msgspec.Struct):

@@ -94,7 +94,11 @@ class Snapshots:
         tables = {entry.table.name: entry.table for entry in entries}
         described = {
             each.table.name: TableNotes(
-                each.uid, each.placement, each.table.shard[0], each.table.edits
+                each.uid,
+                each.placement,
+                each.table.shard[0],
+                each.table.edits,
+                each.table.options.memory_rows,
             )
             for each in entries
         }

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -17,6 +18,8 @@ from ...core.limits import MAX_TABLE_FRAME_BYTES
 from ...core.memory.allocator import allocate
 from ...core.memory.recycling import result_bytes
 from ..commit.sessions import Sessions
+from ..disk.files import RowFile, reclaim
+from ..disk.requests import prefetch_handlers
 from ..protocol.messages import SERVICE, Frames, Request
 from ..protocol.sharding import Placement
 from ..retrieval.requests import retrieval_handlers
@@ -77,11 +80,18 @@ class TableServer:
             **self._sessions.handlers,
             **self._copies.handlers,
             **retrieval_handlers(lambda uid: self._directory.entry(uid).table),
+            **prefetch_handlers(lambda uid: self._directory.entry(uid).table, in_thread=True),
         }
         for op in self._handlers:
             self.service.handlers[op] = functools.partial(self._from_network, op)
         self.service.handlers.update(join=self._join, status=self._status)
         self.service.on_client_lost.append(self._lose)
+
+    def use_disk(self, folder: Path) -> None:
+        """Before the service runs: tables with disk=True keep their files in `folder`."""
+        self._directory.disk_folder = os.path.abspath(folder)
+        reclaim(self._directory.disk_folder)
+        RowFile(self._directory.disk_folder)  # so that a bad folder shows now
 
     def keep_snapshots(self, folder: Path, seconds: float) -> None:
         """Before the service runs: takes the tables from `folder`, and saves them there."""
@@ -173,4 +183,8 @@ def _resident_bytes() -> int | None:
     return next((1024 * int(line.split()[1]) for line in lines if line.startswith("VmRSS")), None)
 
 
-make_service = TableServer
+def make_service(host: str, port: int, token: str | None) -> TableServer:
+    """A job's own server. Only its ranks have the token, and they can write wherever it can."""
+    server = TableServer(host, port, token)
+    server._directory.takes_folders = bool(token)
+    return server

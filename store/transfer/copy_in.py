@@ -8,6 +8,7 @@ from ...core.checks import check_int
 from ...core.limits import MAX_ROWS_PER_TABLE
 from ...core.memory.headroom import reports_out_of_memory
 from ...core.native.arrays import address
+from ..contents import widened
 from ..kernels import copying, layout
 from ..kernels.rows import erase_rows
 from ..local.journal import Mark
@@ -16,7 +17,7 @@ from ..local.storage import MOST_IDLE_STEPS
 from ..local.table import ShardTable
 from ..local.usage import USAGE
 from ..options import options_from
-from ..protocol.safetensors_codec import BFLOAT16, Tensors
+from ..protocol.safetensors_codec import Tensors
 from .pieces import TableFacts, check_piece
 
 
@@ -32,6 +33,7 @@ class Restoration:
         memory, shards = target.storage.allocate, target.shard[1]
         self._new = ShardTable(target.name, options, optimizer, memory, target.shard)
         self._storage = storage = self._new.storage
+        storage.lock = None  # it is filled without that, so no thread may compact it yet
         self.advance(facts)
         if facts.has_usage and not storage.has_usage:
             storage.add_usage()
@@ -66,6 +68,7 @@ class Restoration:
         self._storage.header[layout.SEQUENCE] = 2 * self._span
         mark = self._storage.mark()
         evict_excess(self._storage)
+        self._storage.trim()
         self.is_finished = True
         return rows, mark
 
@@ -74,13 +77,10 @@ class Restoration:
 
     def _set_rows(self, piece: Tensors) -> None:
         storage, ids, rows = self._storage, piece["ids"], piece["rows"]
-        if not storage.has_room(len(ids)):
+        if storage.is_tiered or not storage.has_room(len(ids)):
             reserve_for(storage, ids)
         converts = self._saved.dtype != storage.view.options.dtype
-        if converts and rows.dtype == BFLOAT16:
-            rows = (rows.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
-        elif converts:
-            rows = rows.astype(np.float32, copy=False)
+        rows = widened(rows) if converts else rows
         idle = np.uint32(self._facts.steps & 0xFFFFFFFF) - piece["last_steps"]
         versions = 2 * (np.uint32(self._span) - np.minimum(idle, np.uint32(self._span)))
         usage = np.zeros(len(ids), USAGE) if storage.has_usage else None

@@ -1,24 +1,20 @@
 """Reads what has changed in one shard's table since a mark. The table's lock is held."""
 
-from typing import Any
-
 import numpy as np
-from numpy.typing import NDArray
 
-from ...core.native.arrays import address
-from ..kernels import copying, layout
+from ..kernels import copying
 from ..local.journal import Mark
 from ..local.row_access import counts_of
 from ..local.table import ShardTable
 from ..local.usage import read_usage
 from ..options import flat_options
 from ..protocol.safetensors_codec import Tensors
-from .pieces import ROW_DTYPES, TableFacts
+from .pieces import TableFacts
 
 
 def facts_of(table: ShardTable) -> TableFacts:
     return TableFacts(
-        options=flat_options(table.options, table.optimizer),
+        options=flat_options(table.options.in_memory(), table.optimizer),
         rows=len(table.storage),
         steps=table.storage.steps,
         optimizer_steps=table.optimizer_steps,
@@ -29,40 +25,30 @@ def facts_of(table: ShardTable) -> TableFacts:
 
 
 def changed_rows(
-    table: ShardTable, since: Mark | None, start: int, size: int, weights_only: bool
+    table: ShardTable, now: Mark, since: Mark | None, start: int, size: int, weights_only: bool
 ) -> tuple[Tensors, int | None]:
     """Up to `size` bytes of rows from position `start` on, and where more may follow."""
     storage, view = table.storage, table.view
     if not len(storage) or (since is not None and since.sequence == storage.sequence):
         return {}, None
     most = min(size // view.row_bytes, len(storage)) + 1
-    ids, rows = np.empty(most, np.int64), np.empty(most, np.int64)
-    versions = np.empty(most, np.uint32)
     sequence = copying.EVERY_ROW if since is None else since.sequence
-    count = copying.list_changed(view.address, sequence, start, ids, rows, versions)
-    if count == 0:
-        return {}, None
-    rows = rows[:count]
-    following = int(rows[-1]) + 1 if count == most else None
-
-    def gathered(plane: int, width: int, dtype: Any) -> NDArray[Any]:
-        out = np.empty((count, width), dtype)
-        copying.gather_bytes(view.address, plane, out.nbytes // count, rows, address(out))
-        return out
-
-    weights = gathered(layout.WEIGHTS, view.dim, ROW_DTYPES[view.options.dtype])
-    piece: Tensors = {"ids": ids[:count], "rows": weights}
+    rows, following = storage.changed_rows(sequence, now.sequence, start, most)
+    if not len(rows):
+        return {}, following
+    tags, (weights, state) = storage.tags_of(rows), storage.stored(rows, not weights_only)
+    piece: Tensors = {"ids": tags["id"].copy(), "rows": weights}
     if view.options.count:
         piece["occurrences"] = counts_of(view, rows)
     if weights_only:
         return piece, following
-    piece["state"] = gathered(layout.STATE, view.state_width, np.float32)
+    piece["state"] = state
     if storage.has_usage:
         usage = read_usage(storage, rows)
         piece["counts"] = np.stack([usage["shows"], usage["clicks"]], axis=1)
         piece.update(last_steps=usage["last_step"].copy(), uses=usage["uses"].copy())
     else:
-        piece["last_steps"] = storage.steps_at(versions[:count]).astype(np.uint32)
+        piece["last_steps"] = storage.steps_at(tags["version"]).astype(np.uint32)
     return piece, following
 
 

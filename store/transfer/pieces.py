@@ -7,16 +7,12 @@ import numpy as np
 
 from ...core.errors import InvalidArgumentError
 from ...core.limits import MAX_SHARDS
+from ..contents import ROW_DTYPES
 from ..options import TableOptions
 from ..protocol.messages import Count
-from ..protocol.safetensors_codec import BFLOAT16, Tensors
+from ..protocol.safetensors_codec import Tensors
 from ..protocol.sharding import split_by_shard
 
-ROW_DTYPES: dict[str, np.dtype[Any]] = {
-    "float32": np.dtype(np.float32),
-    "float16": np.dtype(np.float16),
-    "bfloat16": BFLOAT16,
-}
 # For each array, the one that holds its ids.
 _IDS_OF = {
     "erased": "erased",

@@ -6,13 +6,13 @@ from typing import Annotated
 import msgspec
 
 from ...core.errors import InvalidArgumentError
-from ...core.limits import MAX_ROWS_PER_TABLE, MAX_TABLE_FRAME_BYTES
+from ...core.limits import MAX_TABLE_FRAME_BYTES
 from ...core.process.locks import locked
 from ..commit.shard_step import FindTable
 from ..local.journal import Mark
 from ..local.table import ShardTable
 from ..protocol import safetensors_codec as tensor_bytes
-from ..protocol.messages import Request, parse
+from ..protocol.messages import Count, Request, parse
 from ..protocol.safetensors_codec import Tensors
 from .copy_in import Restoration
 from .copy_out import changed_rows, facts_of, other_changes
@@ -49,7 +49,7 @@ class _AskChanges(msgspec.Struct):
 class _AskRows(msgspec.Struct):
     uid: str
     marks: tuple[Mark, Mark | None]
-    start: Annotated[int, msgspec.Meta(ge=0, le=MAX_ROWS_PER_TABLE)]
+    start: Count
     size: _Size
     weights_only: bool = False
 
@@ -100,11 +100,10 @@ class CopyRequests:
         with locked(tables):
             for number, (table, mark) in enumerate(zip(tables, asked.since, strict=True)):
                 since, storage = _known(table, mark), table.storage
-                own = Changes(
-                    storage.mark(), facts_of(table), table.edits, storage.used_bytes, not since
-                )
+                size = len(storage) * table.view.row_bytes
+                own = Changes(storage.mark(), facts_of(table), table.edits, size, not since)
                 pieces[number] = other_changes(table, since, asked.weights_only)
-                rows, following = changed_rows(table, since, 0, room, asked.weights_only)
+                rows, following = changed_rows(table, own.mark, since, 0, room, asked.weights_only)
                 own.has_rows = following is None
                 pieces[number].update(rows if own.has_rows else {})
                 room = max(room - tensor_bytes.size_of(rows), 0)
@@ -119,7 +118,7 @@ class CopyRequests:
             if _known(table, current) is None:  # it was replaced, and the next round starts again
                 return request.reply({"next": None}, tensor_bytes.encode({}))
             wanted = asked.start, asked.size, asked.weights_only
-            piece, following = changed_rows(table, since, *wanted)
+            piece, following = changed_rows(table, current, since, *wanted)
         request.reply({"next": following}, tensor_bytes.encode(piece))
 
     def _restore(self, request: Request) -> None:

@@ -7,12 +7,13 @@ import numpy as np
 
 from ...core.memory.headroom import require_memory
 from ...core.native.arrays import Words
+from ..contents import ROW_DTYPES
 from ..mapped.stored_rows import StoredRows, last_of_each
 from ..options import TableOptions, options_from
 from ..protocol.messages import frame
 from ..protocol.safetensors_codec import Tensors
 from .copier import SMALLEST_PIECE_BYTES
-from .pieces import ROW_DTYPES, TableFacts
+from .pieces import TableFacts
 
 _ERASED, _NONE = -1, np.empty(0, np.int64)
 # The ids, their order, and where each one's row lies.

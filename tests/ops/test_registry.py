@@ -44,6 +44,7 @@ from sparseloom.ops.table.contents import (
 )
 from sparseloom.ops.table.retention import TableLives, TableLoadLives
 from sparseloom.ops.table.retrieval import TableSetCounts
+from sparseloom.ops.table.rows import PrefetchRows
 
 BOTH = ("a", "b")
 SLOT = torch.tensor([[1], [0], [2]])
@@ -101,6 +102,7 @@ EXAMPLES = [
     (ops.SparseGradientCommitClose("a", "s", -1, 0, 1, 0.1, 1.0, 3, False),),
     (ops.SparseGradientCommitClose("a", "s", 0, 0, 2, 0.1, 1.0, 3, True),),
     (TableItems("a"),),
+    (PrefetchRows(BOTH), IDS, IDS.view(2, 2)),
     (TableScan("a", 2), torch.tensor(1)),
     (TableReplace("a", 7), IDS, ROWS),
     (TableState("a"),),

@@ -18,7 +18,7 @@ from sparseloom.store.contents import OptimizerState
 from sparseloom.store.embedded import EmbeddedTable
 from sparseloom.store.handles import TableHandle
 from sparseloom.store.kernels import layout
-from sparseloom.store.local.row_access import find, gather
+from sparseloom.store.local.row_access import find
 from sparseloom.store.options import OptimizerSettings, parse_options
 from sparseloom.store.protocol import exchange
 from sparseloom.store.transfer.loader import copy_table
@@ -29,7 +29,7 @@ OPTIONS = {"init": "zeros", "lr": 0.5, "seed": 3}
 
 
 class Unviewable(EmbeddedTable):
-    """A kind that the package does not know. Like one on disk, it hands out rows on request."""
+    """A kind that the package does not know. It hands out rows on request."""
 
     def __init__(self, *arguments):
         super().__init__(*arguments)
@@ -44,10 +44,10 @@ class Unviewable(EmbeddedTable):
     def fetch(self, wanted, out):
         ids = np.concatenate([ids for _, ids in wanted])
         with self.lock:
-            out[:] = gather(self.view, layout.WEIGHTS, find(self.view, ids)).ravel()
+            out[:] = self.storage.gather(layout.WEIGHTS, find(self.view, ids)).ravel()
 
 
-KINDS = ["embedded", "unviewable", *table_servers.KINDS]
+KINDS = ["embedded", "unviewable", *table_servers.KINDS, "disk", "disk:shm", "disk:mixed"]
 
 
 def opened(request, kind, **options):
@@ -57,8 +57,10 @@ def opened(request, kind, **options):
 
 
 @pytest.fixture(params=KINDS)
-def make(request):
+def make(request, tmp_path_factory):
     def make(name="table", **options):
+        if request.param.startswith("disk"):
+            options.update(disk=tmp_path_factory.mktemp("disk"), memory_rows=1)
         if request.param == "unviewable":
             backend = Unviewable(name, *parse_options(2, **OPTIONS | options))
             table = table_for(TableHandle(backend))
@@ -67,7 +69,7 @@ def make(request):
         table.put(IDS, ROWS)
         return table
 
-    with opened(request, request.param) as store:
+    with opened(request, request.param.removeprefix("disk:")) as store:
         yield make
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ....store.contents import ROW_DTYPES
 from ....store.embedded import EmbeddedTable
 from ....store.local.row_access import reserve_for
 from ....store.mapped.layer import build_index
@@ -19,7 +20,6 @@ from ....store.options import OptimizerSettings, TableOptions
 from ....store.protocol import safetensors_codec as tensor_bytes
 from ....store.protocol.messages import frame
 from ....store.protocol.safetensors_codec import Tensors
-from ....store.transfer.pieces import ROW_DTYPES
 from .folder import Export
 from .manifest import damaged
 

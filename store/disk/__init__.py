@@ -1,0 +1,1 @@
+"""Tables whose rows lie mostly on disk."""

@@ -1,0 +1,1 @@
+"""The kernels of tables on disk, which no other table compiles."""
