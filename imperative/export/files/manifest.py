@@ -80,6 +80,9 @@ def checksum_of_ends(content: memoryview) -> str:
 
 def encode_manifest(manifest: Manifest, version: int) -> bytes:
     content = {"format": FORMAT_NAME, "version": version, **msgspec.to_builtins(manifest)}
+    if version == WHOLE_FORMAT:  # the first release takes a file with a third key for damaged
+        files = content.get("files", {})
+        content["ends"] = {name: each.pop("ends") for name, each in files.items() if "ends" in each}
     text = json.dumps({**content, "checksum": _checksum(content)})
     return msgspec.json.format(text.encode(), indent=2) + b"\n"
 
@@ -127,9 +130,13 @@ def decode_manifest(folder: Path, data: bytes) -> Manifest:
     if content.pop("checksum", None) != _checksum(content):
         raise damaged(path, "it does not match its checksum")
     try:
-        return msgspec.convert(content, Manifest)
+        manifest = msgspec.convert(content, Manifest)
+        ends = msgspec.convert(content.get("ends", {}), dict[str, str])
     except msgspec.ValidationError as error:
         raise damaged(path, error) from error
+    for name in ends.keys() & manifest.files.keys():
+        manifest.files[name] = msgspec.structs.replace(manifest.files[name], ends=ends[name])
+    return manifest
 
 
 def damaged(path: Path, cause: object) -> CheckpointError:

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import hashlib
 import json
 import os
 import pickle
@@ -20,6 +21,7 @@ import sparseloom as sl
 from sparseloom.imperative.export import forward
 from sparseloom.imperative.export.files import tables as export_tables
 from sparseloom.imperative.export.files import writing
+from sparseloom.imperative.export.files.manifest import decode_manifest
 
 KEPT_CHAIN = Path(__file__).parents[2] / "formats" / "export_version_2"
 both_ways = pytest.mark.parametrize("mmap", [False, True])
@@ -64,6 +66,19 @@ def test_a_delta_holds_only_the_changes_and_old_files_go(tmp_path):
     listed = {".lock", "manifest.json", *manifest["files"], *manifest["retired"]}
     assert set(os.listdir(tmp_path)) == listed
     assert len(list(tmp_path.glob("table-*"))) == 4
+
+
+def test_a_whole_export_lists_its_files_as_the_first_release_compares_them(tmp_path):
+    Scorer().publish(tmp_path, incremental=False)
+    manifest = manifest_of(tmp_path)
+    contents = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
+    del contents["manifest.json"]
+    assert manifest["files"] == {
+        name: {"bytes": len(data), "sha256": hashlib.sha256(data).hexdigest()}
+        for name, data in contents.items()
+    }
+    read = decode_manifest(tmp_path, (tmp_path / "manifest.json").read_bytes())
+    assert all(read.files[name].ends for name in read.base_files)
 
 
 def test_a_long_chain_of_small_deltas_ends(tmp_path, monkeypatch):
