@@ -1,5 +1,6 @@
 """A model's forward pass as a graph that holds for any call of an export."""
 
+import copy
 import dataclasses
 import os
 import warnings
@@ -34,7 +35,7 @@ _KEPT = "_sparseloom_forward"
 
 
 class Forward(NamedTuple):
-    """The graph holds the model's own weights, so it follows their training."""
+    """The graph may hold the model's own weights, and then follows their training."""
 
     graph: Graph
     arguments: Layout
@@ -46,7 +47,21 @@ class _Kept:
     """The last capture, with a traced function's guards. It refers to the model, so only the
     model can hold it without keeping itself alive."""
 
-    last: tuple[object, Variant, Forward] | None = None
+    last: tuple[object, Variant, Forward, Captured] | None = None
+
+    def reusable(self, key: object, tensors: list[torch.Tensor]) -> tuple[Forward, Captured] | None:
+        if self.last is not None:
+            known, variant, forward, captured = self.last
+            if known == (key, _strides(captured)) and variant.fits(tensors):
+                return forward, captured
+        self.last = None
+        return None
+
+    def keep(self, key: object, forward: Forward, captured: Captured) -> None:
+        # The checks call the model, and only a new capture can undo what such calls change.
+        if not (captured.fallback or captured.counts or captured.before or captured.after):
+            variant = Variant(captured, optimize=False)
+            self.last = (key, _strides(captured)), variant, forward, captured
 
     def __reduce__(self) -> tuple[Any, ...]:
         return tuple, ()
@@ -63,16 +78,36 @@ def capture_forward(model: torch.nn.Module, arguments: tuple[Any, ...], keep: bo
     if not isinstance(kept, _Kept):
         kept = _Kept()
         vars(model).update({_KEPT: kept} if keep else {})
-    tensors = [tensor.detach() for _, tensor in take_apart(layout, arguments, "arguments")]
+    example = {name: each.detach() for name, each in take_apart(layout, arguments, "arguments")}
+    tensors = list(example.values())
     with _evaluating(model), torch.inference_mode(False), torch.no_grad():
-        key = repr(layout), current_modes(), *map(describe, tensors)
-        if kept.last and kept.last[0] == key and kept.last[1].fits(tensors):
-            return kept.last[2]
-        kept.last = None
-        forward, captured = _capture(model, call, arguments, layout)
-        if keep and captured.fallback is None:
-            kept.last = key, Variant(captured, optimize=False), forward
-        return forward
+        # A shallow copy of the model has the same `kept`.
+        key = id(model), repr(layout), current_modes(), *map(describe, tensors)
+        reused = kept.reusable(key, tensors)
+        forward, captured = reused or _capture(model, call, example, layout)
+        try:
+            checked = _checked(forward._replace(example=example), captured, call, model, arguments)
+        finally:
+            if not reused:
+                captured.undo()  # what those calls of the model have changed
+        if keep and not reused:
+            kept.keep(key, forward, captured)
+        if any(type(each).train is not torch.nn.Module.train for each in model.modules()):
+            return checked._replace(graph=_with_copied_weights(checked.graph))
+        return checked
+
+
+def _strides(captured: Captured) -> list[tuple[int, ...]]:
+    """A graph's views hold for these alone."""
+    return [each.stride() for each in captured.program.constants.values()]
+
+
+def _with_copied_weights(graph: Graph) -> Graph:
+    """A module's own `train` may change them, as one that merges a LoRA update in `eval` does."""
+    constants = graph._program.constants
+    copies = copy.deepcopy([each.detach() for each in constants.values()])
+    copied = dict(zip(constants, copies, strict=True))
+    return Graph._from_program(dataclasses.replace(graph._program, constants=copied))
 
 
 @contextmanager
@@ -89,23 +124,29 @@ def _evaluating(model: torch.nn.Module) -> Iterator[None]:
 
 
 def _capture(
-    model: torch.nn.Module, call: ExampleCall, arguments: tuple[Any, ...], layout: Layout
+    model: torch.nn.Module, call: ExampleCall, example: dict[str, torch.Tensor], layout: Layout
 ) -> tuple[Forward, Captured]:
-    found = {name: each.detach() for name, each in take_apart(layout, arguments, "arguments")}
-    tensors = list(found.values())
-    captured = load_capture()(call, tensors, [model], force=True, for_export=True)
+    captured = load_capture()(call, list(example.values()), [model], force=True, for_export=True)
     _refuse_outside_effects(captured.program)
     result_layout = _layout_of_result(captured.result, captured.result_layout)
-    program = for_any_batch(captured.program, list(found), captured.condition_places)
+    program = for_any_batch(captured.program, list(example), captured.condition_places)
     graph = Graph._from_program(_without_folders(program)).optimized()
-    try:
-        if captured.fallback is not None:
-            _check_stateless(graph, call, tensors, captured.fallback.reason)
-        graph = check_tiny_sizes(graph, call, found)
-        layout = layout_with_order(graph, model, arguments)
-    finally:
-        captured.undo()  # what those calls of the model have changed
-    return Forward(graph, layout, result_layout, found), captured
+    return Forward(graph, layout, result_layout, example), captured
+
+
+def _checked(
+    forward: Forward,
+    captured: Captured,
+    call: ExampleCall,
+    model: torch.nn.Module,
+    arguments: tuple[Any, ...],
+) -> Forward:
+    """For each export, since these compare results, and an untrained model's may all be zeros."""
+    graph, example = forward.graph, forward.example
+    if captured.fallback is not None:
+        _check_stateless(graph, call, list(example.values()), captured.fallback.reason)
+    graph = check_tiny_sizes(graph, call, example)
+    return forward._replace(graph=graph, arguments=layout_with_order(graph, model, arguments))
 
 
 def _is_whole(leaf: object) -> bool:

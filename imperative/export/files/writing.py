@@ -40,7 +40,7 @@ def write_version(
         if incremental and earlier and _can_extend(earlier, manifest):
             since = _exported_marks.of(tables, known)
             with suppress(ChangesUnknownError):
-                if len(since) == len(tables):
+                if since and len(since) == len(tables):
                     manifest, marks = _add_delta(
                         folder, earlier, manifest, graph, tables, since, dtype
                     )

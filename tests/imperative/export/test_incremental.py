@@ -185,6 +185,84 @@ def test_the_capture_is_reused_only_while_the_model_would_give_the_same(tmp_path
     assert len(deltas_of(tmp_path)) == 5
 
 
+def test_a_shallow_copy_is_not_exported_as_its_original(tmp_path):
+    model = Scorer()
+    model.publish(tmp_path)
+    other = copy.copy(model)
+    other.scale = 3.0
+    expected = other.publish(tmp_path)
+    assert_equal(sl.load_model(tmp_path)(IDS), expected)
+
+
+class Flattening(Scorer):
+    def forward(self, ids):
+        return super().forward(ids) + self.grid.reshape(-1)[1]
+
+
+def test_a_weight_with_other_strides_is_captured_again(tmp_path):
+    model = Flattening()
+    model.grid = torch.nn.Parameter(torch.randn(3, 3))
+    model.publish(tmp_path)
+    model.grid.data = torch.randn(3, 3).T
+    expected = model.publish(tmp_path)
+    assert_equal(sl.load_model(tmp_path)(IDS), expected)
+
+
+class InOrder(Scorer):
+    def forward(self, batch):
+        return super().forward(torch.stack(list(batch.values()), 1))
+
+
+class OddForOne(Scorer):
+    def forward(self, ids):
+        return super().forward(ids) * (5 if ids.shape[0] == 1 else 1)
+
+
+def test_an_order_of_keys_that_matters_only_after_training_is_noticed(tmp_path):
+    model, batch = InOrder(), {"user": IDS[40:44, 0], "item": IDS[40:44, 1]}
+    torch.nn.init.zeros_(model.head.weight)
+    sl.export(model, batch, tmp_path, incremental=True)
+    loaded = sl.load_model(tmp_path)
+    sl.export(model.change(), batch, tmp_path, incremental=True)
+    loaded.refresh()
+    assert_equal(loaded(batch), model(batch).detach())
+    with pytest.raises(sl.InvalidArgumentError, match="order"):
+        loaded(dict(reversed(batch.items())))
+
+
+def test_a_special_case_that_shows_only_after_training_is_refused(tmp_path):
+    model = OddForOne()
+    torch.nn.init.zeros_(model.head.weight), torch.nn.init.zeros_(model.head.bias)
+    model.publish(tmp_path)
+    with pytest.raises(sl.TraceError, match="for a batch of 1"):
+        model.change().publish(tmp_path)
+
+
+class Merging(Scorer):
+    """As LoRA layers do, it has an update in its weight only for evaluation."""
+
+    def train(self, mode=True):
+        self.head.weight.data += int(self.training) - int(mode)
+        return super().train(mode)
+
+
+@pytest.mark.parametrize("incremental", [False, True])
+def test_weights_are_written_as_they_are_in_evaluation_mode(tmp_path, incremental):
+    model = Merging()
+    for _ in range(2):
+        model.train().change().publish(tmp_path, incremental)
+        assert model.training
+        torch.testing.assert_close(sl.load_model(tmp_path)(IDS), model.eval()(IDS))
+
+
+def test_a_model_without_tables_heals_its_folder_too(tmp_path):
+    model, rows = torch.nn.Linear(2, 1), torch.randn(3, 2)
+    sl.export(model, rows, tmp_path, incremental=True)
+    (tmp_path / manifest_of(tmp_path)["index"]).unlink()
+    sl.export(model, rows, tmp_path, incremental=True)
+    assert_equal(sl.load_model(tmp_path)(rows), model(rows).detach())
+
+
 def test_the_kept_capture_neither_travels_with_the_model_nor_keeps_it(tmp_path):
     model = Scorer()
     model.publish(tmp_path)
