@@ -9,7 +9,9 @@ import time
 import weakref
 from pathlib import Path
 
-from ....core.errors import SparseloomError
+import torch
+
+from ....core.errors import InvalidArgumentError, SparseloomError
 from ....core.memory.headroom import reports_out_of_memory
 from ....core.process.locks import fork_safe_lock
 from ..files.folder import read_newest
@@ -31,6 +33,7 @@ class Follower:
         self.path, self._options = path.absolute(), (mmap, verify)
         self.gate, self.lock = Gate(), fork_safe_lock()
         self.error: Exception | None = None
+        self._refresher: int | None = None
         self._period: float | None = None
         self._stop: weakref.finalize[..., Follower] | None = None
         first = self._read(None)
@@ -41,11 +44,19 @@ class Follower:
     @reports_out_of_memory
     def _read(self, earlier: Version | None) -> Version | None:
         known = earlier.export.data if earlier else None
-        return read_newest(self.path, lambda new: Version(new, earlier, *self._options), known)
+        # A call outside inference mode could not write to a buffer that was made in it.
+        with torch.inference_mode(False):
+            return read_newest(self.path, lambda new: Version(new, earlier, *self._options), known)
 
     def refresh(self) -> bool:
+        if self.gate.is_in_call() or self._refresher == threading.get_ident():
+            raise InvalidArgumentError(
+                "refresh was called in the middle of this thread's own call or refresh of the "
+                "model, as a signal's handler can be; call it from another thread, or use follow="
+            )
         with self.lock:
             try:
+                self._refresher = threading.get_ident()
                 self.gate.change()
                 # The old one is freed only after the change, since that can take a while.
                 new = self._read(old := self.version)
@@ -58,6 +69,8 @@ class Follower:
                     type(error)(*error.args) if isinstance(error, SparseloomError) else error
                 )
                 raise
+            finally:
+                self._refresher = None
             self.error = None
             return self.version is not old
 
@@ -77,7 +90,7 @@ class Follower:
             self._stop = weakref.finalize(self, _end, thread, stopped)
 
     def _after_fork(self) -> None:
-        self.gate.callers &= {threading.get_ident()}
+        self.gate.forget_other_threads()
         if self._stop is not None:
             self._stop.detach()
             self._stop = None

@@ -21,6 +21,16 @@ class Gate:
         self.callers: set[int] = set()
         self.due: deque[Callable[[], object]] = deque()
         self._lock = fork_safe_lock()
+        self._passing: set[int] = set()
+
+    def is_in_call(self) -> bool:
+        """Whether this thread is. A signal's handler may find it so."""
+        return get_ident() in self.callers or get_ident() in self._passing
+
+    def forget_other_threads(self) -> None:
+        """After a fork, since a new thread may get the number of one that is gone."""
+        self.callers &= {get_ident()}
+        self._passing &= {get_ident()}
 
     def change(self, steps: Iterable[Callable[[], object]] = ()) -> None:
         """Wait for the running calls, and do these steps after any that are due."""
@@ -33,7 +43,12 @@ class Gate:
                 self.due.popleft()
 
     def let_pass(self) -> None:
-        while self.due:
-            self.callers.discard(get_ident())
-            self.change()
-            self.callers.add(get_ident())
+        thread = get_ident()
+        try:
+            self._passing.add(thread)
+            while self.due:
+                self.callers.discard(thread)
+                self.change()
+                self.callers.add(thread)
+        finally:
+            self._passing.discard(thread)

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ from helpers import assert_equal
 from served_models import IDS, Scorer, deltas_of, flip_byte
 
 import sparseloom as sl
+from sparseloom.imperative.export.serving.version import Version
 
 both_ways = pytest.mark.parametrize("mmap", [False, True])
 
@@ -104,6 +106,25 @@ def test_a_follower_logs_a_damaged_delta_once_and_goes_on_from_the_next_base(tmp
     assert not following_threads()
 
 
+@pytest.mark.parametrize("during", ["call", "refresh"])
+def test_a_signal_handler_cannot_refresh_in_the_middle(tmp_path, monkeypatch, during):
+    model = Scorer()
+    model.publish(tmp_path)
+    loaded = sl.load_model(tmp_path, mmap=True)
+    expected = model.change().publish(tmp_path)
+    usual = signal.signal(signal.SIGUSR1, lambda *_: loaded.refresh())
+    try:
+        with monkeypatch.context() as patch, pytest.raises(sl.InvalidArgumentError, match="signal"):
+            name = "__call__" if during == "call" else "_check_layouts"
+            patch.setattr(Version, name, lambda *_: signal.raise_signal(signal.SIGUSR1))
+            loaded(IDS) if during == "call" else loaded.refresh()
+        assert loaded.version == 1
+        signal.raise_signal(signal.SIGUSR1)
+    finally:
+        signal.signal(signal.SIGUSR1, usual)
+    assert_equal(loaded(IDS), expected)
+
+
 def test_the_thread_ends_with_its_model(tmp_path):
     Scorer().publish(tmp_path)
     loaded = sl.load_model(tmp_path, follow=0.002)
@@ -165,6 +186,22 @@ def test_any_tensor_and_mode_gives_the_same_answer(tmp_path):
     emptied.untyped_storage().resize_(0)
     with pytest.raises(sl.InvalidArgumentError, match="lost its storage"):
         loaded(emptied)
+
+
+class Counting(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("calls", torch.zeros(1))
+
+    def forward(self, rows):
+        return rows + self.calls.add_(1)
+
+
+def test_a_buffer_that_was_loaded_in_inference_mode_can_be_written_outside(tmp_path):
+    sl.export(Counting(), torch.zeros(2), tmp_path)
+    with torch.inference_mode():
+        loaded = sl.load_model(tmp_path)
+    assert [loaded(torch.zeros(1)).item() for _ in range(2)] == [1, 2]
 
 
 @pytest.mark.parametrize("follow", [0, -1, True, "1", float("nan")])
