@@ -21,7 +21,8 @@ _DRAW_SECONDS = 120
 def inspect_path(path: Path, as_json: bool, drawing: Path | None, verify: bool = False) -> None:
     if (path / DESCRIPTION_FILE).is_file():
         path = export_folder(path)
-    if (path / MANIFEST_FILE).exists() and is_export(path):
+    is_bare_graph = (path / GRAPH_FILE).exists() and not (path / MANIFEST_FILE).exists()
+    if is_export(path) and not is_bare_graph:
         found = read_newest(
             path, lambda export: (describe_export(export, verify), _outline(export))
         )

@@ -77,3 +77,10 @@ def test_it_describes_a_chain_and_verifies_it_on_request(run, tmp_path):
     flip_byte(path := next(tmp_path.glob("table-1*")), 9000)
     code, _, err = run("inspect", tmp_path, "--verify")
     assert code == 1 and path.name in err.replace("\n", "")
+
+
+def test_a_chain_without_its_manifest_is_said_to_lack_that(run, tmp_path):
+    Scorer().publish(tmp_path)
+    (tmp_path / "manifest.json").unlink()
+    code, _, err = run("inspect", tmp_path)
+    assert code == 1 and "manifest.json" in err.replace("\n", "")
