@@ -20,7 +20,7 @@ from ..kernels.initial import describe_rows
 from ..kernels.row_formats import row_bytes
 from ..local.storage import Storage
 from ..local.table import ShardTable
-from ..lookups import THIS_PROCESS, lookup
+from ..lookups import THIS_PROCESS, RowSource, lookup
 from ..options import OptimizerSettings, TableOptions
 from .layer import Entries, Index, Layer, Overlay
 from .stored_rows import NO_IDS, StoredRows, dtype_of
@@ -65,7 +65,8 @@ class _View:
 class MappedTable(TableBackend):
     """Only `prepare` changes it."""
 
-    source, shard = THIS_PROCESS, (0, 1)
+    source: RowSource = THIS_PROCESS
+    shard = 0, 1
 
     def __init__(self, name: str, options: TableOptions, base: StoredRows, index: Index) -> None:
         self.name, self.options, self.dim = name, options, options.dim
