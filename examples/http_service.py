@@ -1,7 +1,7 @@
 """An HTTP service whose workers share one mapped model, and follow the job that trains it.
 
     pip install fastapi uvicorn
-    python examples/http_service.py ranker &
+    python examples/http_service.py ranker &  # wait for its first line
     MODEL=ranker uvicorn --app-dir examples http_service:app --workers 2
     curl localhost:8000/score --json '{"ids": [[7, 42]]}'
 
