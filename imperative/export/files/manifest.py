@@ -19,7 +19,7 @@ from ....store.protocol.safetensors_codec import header_end
 
 MANIFEST_FILE, GRAPH_FILE, ONNX_FILE = "manifest.json", "graph.msgpack", "model.onnx"
 FORMAT_NAME = "sparseloom-export"
-# Only a folder that gets deltas has the second, so the first release can read the others.
+# Only a folder that gets deltas has the second.
 WHOLE_FORMAT, CHAIN_FORMAT = 1, 2
 
 # Names from a file must not lead out of its folder.
