@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import hashlib
 import json
 import os
 import pickle
@@ -20,6 +21,7 @@ import sparseloom as sl
 from sparseloom.imperative.export import forward
 from sparseloom.imperative.export.files import tables as export_tables
 from sparseloom.imperative.export.files import writing
+from sparseloom.imperative.export.files.manifest import decode_manifest
 
 KEPT_CHAIN = Path(__file__).parents[2] / "formats" / "export_version_2"
 both_ways = pytest.mark.parametrize("mmap", [False, True])
@@ -64,6 +66,19 @@ def test_a_delta_holds_only_the_changes_and_old_files_go(tmp_path):
     listed = {".lock", "manifest.json", *manifest["files"], *manifest["retired"]}
     assert set(os.listdir(tmp_path)) == listed
     assert len(list(tmp_path.glob("table-*"))) == 4
+
+
+def test_a_whole_export_lists_its_files_as_the_first_release_compares_them(tmp_path):
+    Scorer().publish(tmp_path, incremental=False)
+    manifest = manifest_of(tmp_path)
+    contents = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
+    del contents["manifest.json"]
+    assert manifest["files"] == {
+        name: {"bytes": len(data), "sha256": hashlib.sha256(data).hexdigest()}
+        for name, data in contents.items()
+    }
+    read = decode_manifest(tmp_path, (tmp_path / "manifest.json").read_bytes())
+    assert all(read.files[name].ends for name in read.base_files)
 
 
 def test_a_long_chain_of_small_deltas_ends(tmp_path, monkeypatch):
@@ -168,6 +183,84 @@ def test_the_capture_is_reused_only_while_the_model_would_give_the_same(tmp_path
         assert (loaded.refresh(), len(captures)) == (True, count)
         assert_equal(loaded(IDS), expected)
     assert len(deltas_of(tmp_path)) == 5
+
+
+def test_a_shallow_copy_is_not_exported_as_its_original(tmp_path):
+    model = Scorer()
+    model.publish(tmp_path)
+    other = copy.copy(model)
+    other.scale = 3.0
+    expected = other.publish(tmp_path)
+    assert_equal(sl.load_model(tmp_path)(IDS), expected)
+
+
+class Flattening(Scorer):
+    def forward(self, ids):
+        return super().forward(ids) + self.grid.reshape(-1)[1]
+
+
+def test_a_weight_with_other_strides_is_captured_again(tmp_path):
+    model = Flattening()
+    model.grid = torch.nn.Parameter(torch.randn(3, 3))
+    model.publish(tmp_path)
+    model.grid.data = torch.randn(3, 3).T
+    expected = model.publish(tmp_path)
+    assert_equal(sl.load_model(tmp_path)(IDS), expected)
+
+
+class InOrder(Scorer):
+    def forward(self, batch):
+        return super().forward(torch.stack(list(batch.values()), 1))
+
+
+class OddForOne(Scorer):
+    def forward(self, ids):
+        return super().forward(ids) * (5 if ids.shape[0] == 1 else 1)
+
+
+def test_an_order_of_keys_that_matters_only_after_training_is_noticed(tmp_path):
+    model, batch = InOrder(), {"user": IDS[40:44, 0], "item": IDS[40:44, 1]}
+    torch.nn.init.zeros_(model.head.weight)
+    sl.export(model, batch, tmp_path, incremental=True)
+    loaded = sl.load_model(tmp_path)
+    sl.export(model.change(), batch, tmp_path, incremental=True)
+    loaded.refresh()
+    assert_equal(loaded(batch), model(batch).detach())
+    with pytest.raises(sl.InvalidArgumentError, match="order"):
+        loaded(dict(reversed(batch.items())))
+
+
+def test_a_special_case_that_shows_only_after_training_is_refused(tmp_path):
+    model = OddForOne()
+    torch.nn.init.zeros_(model.head.weight), torch.nn.init.zeros_(model.head.bias)
+    model.publish(tmp_path)
+    with pytest.raises(sl.TraceError, match="for a batch of 1"):
+        model.change().publish(tmp_path)
+
+
+class Merging(Scorer):
+    """As LoRA layers do, it has an update in its weight only for evaluation."""
+
+    def train(self, mode=True):
+        self.head.weight.data += int(self.training) - int(mode)
+        return super().train(mode)
+
+
+@pytest.mark.parametrize("incremental", [False, True])
+def test_weights_are_written_as_they_are_in_evaluation_mode(tmp_path, incremental):
+    model = Merging()
+    for _ in range(2):
+        model.train().change().publish(tmp_path, incremental)
+        assert model.training
+        torch.testing.assert_close(sl.load_model(tmp_path)(IDS), model.eval()(IDS))
+
+
+def test_a_model_without_tables_heals_its_folder_too(tmp_path):
+    model, rows = torch.nn.Linear(2, 1), torch.randn(3, 2)
+    sl.export(model, rows, tmp_path, incremental=True)
+    (tmp_path / manifest_of(tmp_path)["index"]).unlink()
+    sl.export(model, rows, tmp_path, incremental=True)
+    assert_equal(sl.load_model(tmp_path)(rows), model(rows).detach())
 
 
 def test_the_kept_capture_neither_travels_with_the_model_nor_keeps_it(tmp_path):
