@@ -217,7 +217,7 @@ class _Lookup:
         counts, wanted = distinct.counts(), []
         for n in readers.tiered:
             storage = readers.tables[n].storage  # type: ignore[attr-defined]
-            if storage.resident < len(storage):
+            if not len(storage) == storage.resident <= storage.memory_rows:
                 wanted.append((storage, distinct.rows_of(n)))
             else:
                 storage.hits += counts[n]

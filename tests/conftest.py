@@ -1,3 +1,4 @@
+import functools
 import gc
 import os
 import signal
@@ -115,13 +116,19 @@ def three_servers(lasting_servers):
 
 
 @pytest.fixture
-def store(request):
-    """An empty store, made the current one. Embedded, unless `on_stores` marks the test."""
-    kind = getattr(request, "param", "embedded")
+def store(request, tmp_path_factory):
+    """An empty store, made the current one. Embedded, unless `on_stores` marks the test.
+
+    The tables of a kind such as "disk:embedded" keep only a few rows in memory.
+    """
+    on_disk, _, kind = getattr(request, "param", "embedded").rpartition(":")
     if kind == "embedded":
         store = sl.Store()
     else:
         store = table_servers.connect(request.getfixturevalue("three_servers"), kind)
+    if on_disk:
+        tier = {"disk": tmp_path_factory.mktemp("disk"), "memory_rows": 5}
+        store.create_table = functools.partial(store.create_table, **tier)
     with store, sl.use_store(store):
         yield store
 

@@ -16,7 +16,7 @@ def serve_group(host: str, port: int) -> None:
 
 
 def serve_tables(
-    host: str, port: int, data_dir: Path | None, seconds: float, disk_dir: Path | None
+    host: str, port: int, data_dir: Path | None, seconds: float, disk_dir: Path | None = None
 ) -> None:
     if not 0 < seconds < math.inf:
         raise InvalidArgumentError(f"--snapshot-seconds must be a number above 0, got {seconds}")

@@ -147,6 +147,15 @@ def train(
             min=1, metavar="STEPS", help="Save this often. With --ranks, also restart lost ranks."
         ),
     ] = None,
+    table_memory: Annotated[
+        float | None,
+        typer.Option(
+            min=1e-6,
+            max=1e6,
+            metavar="GB",
+            help="Memory for the ids' vectors; the rest go to disk, in --out. Default: no limit.",
+        ),
+    ] = None,
     resume: Resume = False,
     overwrite: Overwrite = False,
     separator: Separator = None,
@@ -163,6 +172,8 @@ def train(
         raise typer.BadParameter("give only one of them", param_hint="--positive and --threshold")
     if threshold is not None and not math.isfinite(threshold):
         raise typer.BadParameter(f"{threshold} is not a finite number", param_hint="--threshold")
+    if table_memory is not None and math.isnan(table_memory):
+        raise typer.BadParameter("nan is not a size", param_hint="--table-memory")
 
     from ...comm.group.discovery import world_size_in_environment
 
@@ -191,8 +202,9 @@ def train(
         skip_bad_rows,
         seed,
     )
+    budget = None if table_memory is None else round(table_memory * 1e9)
     settings = Settings(
-        model, epochs, batch_size, seed, eager, shuffle_rows, checkpoint_every, device
+        model, epochs, batch_size, seed, eager, shuffle_rows, checkpoint_every, device, budget
     )
     earlier = EarlierRun.from_flags(resume, overwrite)
     with scratch_folder(in_job=launched > 1) as scratch, ExitStack() as held:

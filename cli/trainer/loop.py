@@ -3,7 +3,7 @@
 import math
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,16 +18,17 @@ from ... import (
     broadcast_parameters,
     get_rank,
     get_world_size,
+    prefetch,
     trace,
 )
 from ..choices import DeviceName, ModelName
 from ..columns.inputs import Ids
-from ..data.batches import BatchReader
+from ..data.batches import Batch, BatchReader, Position
 from ..data.dataset import TRAIN, Dataset
 from .checkpoints import Checkpoints, Epoch, Progress
 from .devices import take_device
 from .metrics import Scores
-from .models import Model, score
+from .models import Budget, Model, score
 from .stopping import Stopped, StopRequests
 
 DENSE_LR = 2e-3
@@ -57,6 +58,7 @@ class Settings:
     shuffle_rows: int | None = None
     checkpoint_every: int | None = None
     device: DeviceName = DeviceName.CPU
+    table_memory: int | None = None
 
 
 @dataclass(frozen=True)
@@ -111,7 +113,8 @@ class _Training:
         )
         self._device = take_device(settings.device)
         torch.manual_seed(settings.seed)
-        self._model = model = Model.for_features(settings.model, dataset.features)
+        budget = settings.table_memory and Budget(settings.table_memory, checkpoints / "rows")
+        self._model = model = Model.for_features(settings.model, dataset.features, budget or None)
         model.bias.data.copy_(torch.tensor(dataset.positive_share).logit())
         broadcast_parameters(model)
         model.to(self._device)
@@ -129,7 +132,7 @@ class _Training:
             self._train_rest_of_epoch(on_rows)
             self._finish_epoch()
             on_epoch(epochs[-1])
-            self._save_if_due(is_best=self._progress.best is epochs[-1])
+            self._save_if_due(self._reader.position, is_best=self._progress.best is epochs[-1])
         best = self._progress.best
         if best is not epochs[-1]:
             self._checkpoints.load_best()
@@ -149,18 +152,25 @@ class _Training:
         reader, progress, every = self._reader, self._progress, self._settings.checkpoint_every
         self._model.train()
         started = time.perf_counter()
-        with closing(reader.rest_of_epoch()) as batches:
-            for (ids, *floats), rows_on_all_ranks in batches:
+        with closing(reader.rest_of_epoch()) as batches, closing(self._ahead(batches)) as ahead:
+            for (ids, *floats), rows_on_all_ranks, position in ahead:
                 # The ids stay on the host, where the tables are.
                 loss = self._step(ids, *[each.to(self._device) for each in floats])
                 progress.own_loss += float(loss)
                 on_rows(rows_on_all_ranks)
                 progress.seconds += time.perf_counter() - started
-                steps = len(progress.epochs) * reader.steps + reader.position.step
+                steps = len(progress.epochs) * reader.steps + position.step
                 is_scheduled = every is not None and steps % every == 0
                 if is_scheduled or steps % STEPS_BETWEEN_STOPS == 0:
-                    self._save_if_due(is_scheduled=is_scheduled)
+                    self._save_if_due(position, is_scheduled=is_scheduled)
                 started = time.perf_counter()
+
+    def _ahead(
+        self, batches: Iterable[tuple[Batch, int]]
+    ) -> Generator[tuple[Batch, int, Position], None, None]:
+        """Each with the position after it, since the reader is further by the time it is used."""
+        placed = ((batch, rows, self._reader.position) for batch, rows in batches)
+        return prefetch(placed, self._model.vectors, ids=lambda each: each[0][0])
 
     def _finish_epoch(self) -> None:
         progress = self._progress
@@ -170,10 +180,12 @@ class _Training:
         progress.own_loss = progress.seconds = 0.0
         self._reader.next_epoch()
 
-    def _save_if_due(self, *, is_scheduled: bool = False, is_best: bool = False) -> None:
+    def _save_if_due(
+        self, position: Position, *, is_scheduled: bool = False, is_best: bool = False
+    ) -> None:
         stop_signal = self._stop_requests.agreed()
         if stop_signal or is_scheduled or is_best:
-            self._checkpoints.save(self._reader.position, self._progress, is_best=is_best)
+            self._checkpoints.save(position, self._progress, is_best=is_best)
         if stop_signal:
             raise Stopped(128 + stop_signal)
 

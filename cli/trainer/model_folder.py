@@ -108,7 +108,7 @@ def load_trained(folder: Path) -> tuple[ExportedModel, Schema]:
     description = _read_description(folder)
     name = _parse(description, _Export, folder).export
     schema = _parse(description, Schema, folder)
-    model = load_model(folder / name)
+    model = load_model(folder / name, mmap=True, verify=True)
     if set(model.tables) != {*table_names(schema, "weights"), *table_names(schema, "vectors")}:
         raise InvalidArgumentError(
             f"the model in {folder} is damaged: the features in {DESCRIPTION_FILE} are not those "

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -21,6 +22,17 @@ INIT_SCALE = 0.01
 SCORING_BATCH_SIZE = 4096
 
 
+# With Adagrad's state, and what a table on disk notes for each row in memory.
+_BYTES_PER_VECTOR = 8 * DIM + 16
+
+
+class Budget(NamedTuple):
+    """The memory for the ids' vectors, and where the others go."""
+
+    bytes: int
+    folder: Path
+
+
 class TableSize(NamedTuple):
     rows: int
     bytes: int
@@ -34,7 +46,7 @@ class Model(nn.Module):
     """
 
     def __init__(
-        self, name: ModelName, features: int, numbers: int, has_lists: bool = False
+        self, name: ModelName, features: int, numbers: int, has_lists: bool = False, **tier: Any
     ) -> None:
         super().__init__()
         # By position, because a column's name may be any text and may feed two features.
@@ -44,14 +56,23 @@ class Model(nn.Module):
         # A long list's sum would outweigh the other features, and its mean would be near zero.
         mode = "sqrtn" if has_lists else "sum"
         self.weights = EmbeddingCollection(table_names, 1, mode=mode, init="zeros")
-        self.vectors = EmbeddingCollection(table_names, DIM, mode=mode, init_scale=INIT_SCALE)
+        self.vectors = EmbeddingCollection(
+            table_names, DIM, mode=mode, init_scale=INIT_SCALE, **tier
+        )
         self.bias = nn.Parameter(torch.zeros(()))
         self.interaction = _INTERACTIONS[name](features, numbers, DIM)
 
     @classmethod
-    def for_features(cls, name: ModelName, features: Sequence[Feature]) -> "Model":
-        kinds = list(map(type, features))
-        return cls(name, len(features), kinds.count(NumericFeature), ListFeature in kinds)
+    def for_features(
+        cls, name: ModelName, features: Sequence[Feature], budget: Budget | None = None
+    ) -> "Model":
+        kinds, tier = list(map(type, features)), {}
+        numbers = kinds.count(NumericFeature)
+        if budget is not None:
+            # A number's few buckets take next to nothing.
+            rows = budget.bytes // (_BYTES_PER_VECTOR * max(len(features) - numbers, 1))
+            tier = {"disk": budget.folder, "memory_rows": min(max(rows, 1), 2**31 - 1)}
+        return cls(name, len(features), numbers, ListFeature in kinds, **tier)
 
     def forward(
         self, ids: Ids, numbers: torch.Tensor, mask: torch.Tensor | None = None

@@ -55,7 +55,7 @@ def hook(function: Callable[..., int]) -> Callable[[], int]:
     @functools.cache
     def compiled() -> Any:
         signature = (numba.int64,) * function.__code__.co_argcount, numba.int64
-        callback = CFunc(function, signature, {}, {"error_model": "numpy"})
+        callback: Any = CFunc(function, signature, {}, {"error_model": "numpy"})
         callback._cache = cache_for(function) or callback._cache
         callback.compile()
         kept.append(callback)  # where two threads fill the cache at once, it keeps only one's

@@ -13,7 +13,7 @@ from ...core.errors import InvalidArgumentError
 from ...core.torch_private.training import metadata_of
 from ...store.names import seed_from_name
 from ..table import Table, private_table
-from .inputs import bags_of
+from .inputs import BagTensors, bags_by_feature, bags_of
 from .table_module import OneDimModule, TableModule
 
 
@@ -37,6 +37,12 @@ class FeatureModule(TableModule):
         self._tables = tables
         by_prefix = self._tables_by_prefix().items()
         self._made = {prefix: draws_seed[each] for prefix, each in by_prefix if each in draws_seed}
+
+    def _inputs(self, batch: Any) -> dict[str, BagTensors]:
+        return bags_by_feature(batch, self.features)
+
+    def _ids_in(self, given: Any) -> Iterable[tuple[Table, torch.Tensor]]:
+        return [(self._tables[name], bags[0]) for name, bags in self._inputs(given).items()]
 
     def _tables_of(self, features: Iterable[Any]) -> tuple[Table, ...]:
         """No features stand for all."""

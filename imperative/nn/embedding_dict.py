@@ -14,7 +14,7 @@ from ...store.options import parse_options
 from ..conversion import as_nested, is_nested
 from ..table import Table
 from .collection import FeatureModule, check_feature_names, labelled_table
-from .inputs import BagTensors, bags_by_feature, with_offsets
+from .inputs import BagTensors, with_offsets
 from .table_module import Lookup
 
 
@@ -126,7 +126,7 @@ class EmbeddingDict(FeatureModule):
         Raises:
             InvalidArgumentError: A feature or its weights are missing, or the batch sizes differ.
         """
-        inputs = bags_by_feature(batch, self.features)
+        inputs = self._inputs(batch)
         found = self._look_up(inputs)
         # torch combines two nested tensors only if they have one tensor of offsets.
         distinct: list[torch.Tensor] = []

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -29,7 +29,7 @@ def prefetch(
     *,
     ids: Callable[[T], Any] | None = None,
     depth: int = 2,
-) -> Iterator[T]:
+) -> Generator[T, None, None]:
     """Yield the batches in order, while a thread reads the rows of those to come from disk.
 
     It is a hint, which changes no result and is right for every kind of table.
@@ -88,7 +88,9 @@ def _owner_in(module: object) -> TableModule | Table:
     return owners[0]
 
 
-def _ahead(batches: Iterator[T], ids_of: Callable[[T], Ids], depth: int) -> Iterator[T]:
+def _ahead(
+    batches: Iterator[T], ids_of: Callable[[T], Ids], depth: int
+) -> Generator[T, None, None]:
     jobs: SimpleQueue[tuple[Ids, threading.Event] | None] = SimpleQueue()
     waiting: deque[tuple[T, threading.Event]] = deque()
     failure: Exception | None = None

@@ -41,7 +41,7 @@ class Log:
         reclaim(folder)
         # By the size of their records. The first is made now, so that a bad folder shows.
         self._files = {record_bytes: RowFile(folder)}
-        self._record_bytes = record_bytes
+        self._record_bytes, self._alignment = record_bytes, self._files[record_bytes].alignment
 
     @property
     def files(self) -> list[RowFile]:
@@ -60,7 +60,9 @@ class Log:
             )
 
     def _extent_bytes(self, record_bytes: int) -> int:
-        return -(-record_bytes * self.records // PAGE) * PAGE
+        size = record_bytes * self.records
+        # Whole pages are written faster, but would pad a small extent too much.
+        return size + -size % (PAGE if size > 16 * PAGE else self._alignment)
 
     def seal(self) -> None:
         """Write the open extent. If that fails, its records stay readable in memory."""

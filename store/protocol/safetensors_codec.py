@@ -45,27 +45,31 @@ def size_of(tensors: Mapping[str, NDArray[Any]]) -> int:
     return sum(array.nbytes for array in tensors.values())
 
 
-def encode(tensors: Tensors, metadata: Mapping[str, str] | None = None) -> list[memoryview]:
-    """The header, then each array's own memory. Joined, they are a safetensors file.
+def encode(tensors: Tensors) -> list[memoryview]:
+    """The header, then each array's own memory. Joined, they are a safetensors file."""
+    header, positions = lay_out(tensors)
+    return [memoryview(header), *(frame(np.ascontiguousarray(tensors[name])) for name in positions)]
+
+
+def lay_out(
+    tensors: Tensors, metadata: Mapping[str, str] | None = None
+) -> tuple[bytes, dict[str, int]]:
+    """A file's header, and where each array starts in it, in rising order. It reads no data.
 
     With `metadata` it is one to be mapped, whose largest array starts a cache line if it can.
     """
+    entries, end = {}, 0
     # The widest first, so that every array is aligned.
-    ordered = sorted(tensors.items(), key=lambda item: -item[1].itemsize)
-    entries: dict[str, Any] = {} if metadata is None else {_METADATA: metadata}
-    end = 0
-    for name, array in ordered:
+    for name, array in sorted(tensors.items(), key=lambda item: -item[1].itemsize):
         entries[name] = _Entry(_NAMES[array.dtype], list(array.shape), (end, end + array.nbytes))
         end += array.nbytes
-    header = msgspec.json.encode(entries)
-    padding = -len(header) % 8
-    if metadata is not None:
-        largest = max(tensors, key=lambda name: tensors[name].nbytes, default=None)
-        offset = entries[largest].data_offsets[0] if largest else 0
-        padding += -(8 + len(header) + padding + offset - offset % 8) % LINE_BYTES
-    header += b" " * padding
-    start = memoryview(len(header).to_bytes(8, "little") + header)
-    return [start, *(frame(np.ascontiguousarray(array)) for _, array in ordered)]
+    header = msgspec.json.encode(entries if metadata is None else {_METADATA: metadata, **entries})
+    header += b" " * (-len(header) % 8)
+    if metadata is not None and tensors:
+        offset = entries[max(tensors, key=lambda name: tensors[name].nbytes)].data_offsets[0]
+        header += b" " * (-(8 + len(header) + offset - offset % 8) % LINE_BYTES)
+    header = len(header).to_bytes(8, "little") + header
+    return header, {name: len(header) + each.data_offsets[0] for name, each in entries.items()}
 
 
 def header_end(start: memoryview) -> int:

@@ -47,7 +47,7 @@ def in_parallel():
         return
     with ProcessPoolExecutor(2, multiprocessing.get_context("fork")) as pool:
         # The last two also use the kernels of the first two, which are ready by then.
-        parts = (updates, lookups, collectives, trainer, servers)
+        parts = (updates, lookups, collectives, on_disk, trainer, servers)
         for part in [pool.submit(part) for part in parts]:
             if error := part.exception():  # the tests of that part will say more
                 warnings.warn(f"some kernels were not compiled ahead: {error!r}", stacklevel=1)
@@ -69,6 +69,14 @@ def lookups():
     with tempfile.TemporaryDirectory() as folder:
         sl.export(sl.Embedding(2), IDS, folder)
         sl.load_model(folder, mmap=True)(IDS)
+
+
+def on_disk():
+    with sl.Store() as store, tempfile.TemporaryDirectory() as folder:
+        table = store.create_table("t", 2, disk=folder, memory_rows=100)
+        for ids in (IDS, IDS[:50], IDS[::2]):
+            table.put(ids, table.lookup(ids))
+        table.topk(table.items()[1][:1], 1)
 
 
 def collectives():

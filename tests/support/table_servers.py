@@ -32,7 +32,7 @@ def on_stores(*kinds):
     return pytest.mark.parametrize("store", kinds, indirect=True)
 
 
-on_every_store = on_stores("embedded", "shm", "tcp", "shards")
+on_every_store = on_stores("embedded", "shm", "tcp", "shards", "disk:embedded")
 on_servers = on_stores("shm", "tcp", "shards")
 
 

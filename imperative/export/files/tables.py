@@ -1,5 +1,6 @@
 """The files that hold an export's rows: a base's tables and index, and deltas."""
 
+import itertools
 import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -20,6 +21,7 @@ from ....store.options import OptimizerSettings, TableOptions
 from ....store.protocol import safetensors_codec as tensor_bytes
 from ....store.protocol.messages import frame
 from ....store.protocol.safetensors_codec import Tensors
+from ....store.transfer.sorted_rows import RowStream
 from .folder import Export
 from .manifest import damaged
 
@@ -29,6 +31,7 @@ LoadedTable = EmbeddedTable | MappedTable
 _SCALE_RANGE = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max / 127.0001
 # A larger delta is mapped, so that workers share its rows too.
 _MOST_COPIED_BYTES, _DELTAS_AT_ONCE = 1 << 18, 16
+_IN_PARTS = "rows", "scales"
 
 
 def as_stored(own: StoredRows, dtype: str | None) -> StoredRows:
@@ -48,19 +51,55 @@ def as_stored(own: StoredRows, dtype: str | None) -> StoredRows:
     return own._replace(rows=small.numpy(), scales=scales.numpy())
 
 
-def write_table(path: Path, options: TableOptions, stored: StoredRows) -> None:
+def write_table(path: Path, options: TableOptions, stream: RowStream, dtype: str | None) -> None:
     kept = {"init": options.init, "init_scale": options.init_scale, "dtype": options.dtype}
     if options.cache_rows:
         kept["cache_rows"] = options.cache_rows
-    tensors = {"seed": np.array(options.seed, np.int64), **stored._replace(erased=NO_IDS).tensors()}
-    write_arrays(path, tensors, options=json.dumps(kept))
+    streams, seed = {"": stream._replace(erased=NO_IDS)}, np.array(options.seed, np.int64)
+    write_arrays(path, {"seed": seed}, streams, dtype, options=json.dumps(kept))
 
 
-def write_arrays(path: Path, tensors: Tensors, **metadata: str) -> None:
-    """The header gets a sum of the data, so that it tells this file from another version's."""
-    total = sum(map(_word_sum, tensors.values())) % 2**64
+def write_arrays(
+    path: Path,
+    tensors: Tensors,
+    streams: Mapping[str, RowStream],
+    dtype: str | None = None,
+    **metadata: str,
+) -> None:
+    """`streams` are tables' rows, by the prefix of their names, to be stored as `dtype`.
+
+    The header gets a sum of the data, so that it tells this file from another version's.
+    """
+    whole, streamed, total = dict(tensors), {}, 0
+    for prefix, stream in streams.items():
+        like = as_stored(
+            StoredRows(stream.ids, stream.like, None, stream.counts, stream.erased), dtype
+        )
+        for name, array in like.tensors().items():
+            if name in _IN_PARTS:
+                shape = len(stream.ids), *array.shape[1:]
+                streamed[prefix + name] = np.broadcast_to(np.zeros((), array.dtype), shape)
+            else:
+                whole[prefix + name] = array
+    arrays = whole | streamed
+    _, positions = tensor_bytes.lay_out(arrays, {**metadata, "sum": "0" * 16})
     with path.open("xb") as file:
-        file.writelines(tensor_bytes.encode(tensors, {**metadata, "sum": f"{total:016x}"}))
+        for name, array in itertools.chain(whole.items(), _parts_of(streams, dtype)):
+            file.seek(positions[name])
+            positions[name] += file.write(frame(array))
+            total += _word_sum(array)
+        file.seek(0)
+        file.write(tensor_bytes.lay_out(arrays, {**metadata, "sum": f"{total % 2**64:016x}"})[0])
+
+
+def _parts_of(
+    streams: Mapping[str, RowStream], dtype: str | None
+) -> Iterator[tuple[str, NDArray[Any]]]:
+    for prefix, stream in streams.items():
+        for rows in stream.parts:
+            for name, array in as_stored(StoredRows(NO_IDS, rows), dtype).tensors().items():
+                if name in _IN_PARTS:
+                    yield prefix + name, array
 
 
 def _word_sum(array: NDArray[Any]) -> int:

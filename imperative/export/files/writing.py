@@ -11,12 +11,11 @@ from ....core.process.locks import locked
 from ....graph.graph import Graph
 from ....store.backend import TableBackend
 from ....store.mapped.layer import build_index
-from ....store.protocol.safetensors_codec import nest
 from ....store.transfer.copier import KnownMarks, Marks, copy_out
 from ....store.transfer.sorted_rows import ChangesUnknownError, SortedRows
 from .manifest import Manifest, chain_suffix
 from .publishing import adding_files, exporting_to, replacing_folder
-from .tables import as_stored, write_arrays, write_table
+from .tables import write_arrays, write_table
 
 Tables = Mapping[str, TableBackend]  # by their keys in the graph
 
@@ -88,7 +87,11 @@ def copied_rows(
 ) -> Iterator[tuple[SortedRows, dict[str, Marks]]]:
     """The rows of one step, whoever trains the tables meanwhile. They wait in `folder`."""
     with tempfile.TemporaryFile(dir=folder) as scratch:
-        rows = SortedRows(scratch, only_changes=since is not None)
+        rows = SortedRows(
+            scratch,
+            [key for key, e in tables.items() if e.is_tiered],
+            only_changes=since is not None,
+        )
         with locked(tables.values()):
             copies = copy_out(tables, rows, since, weights_only=True)
         yield rows, {key: each.marks for key, each in copies.items()}
@@ -101,12 +104,12 @@ def _write_base(
     with copied_rows(tables, folder) as (rows, marks):
         for number, entry in enumerate(manifest.tables):
             entry.file, options = f"table-{number}{suffix}.safetensors", rows.options[entry.key]
-            stored = as_stored(rows.items(entry.key), dtype)
-            write_table(folder / entry.file, options, stored)
-            indexes[str(number)] = build_index(stored.ids)
-            del stored
+            stream = rows.stream(entry.key)
+            write_table(folder / entry.file, options, stream, dtype)
+            indexes[str(number)] = build_index(stream.ids)
+            del stream
     manifest.index = f"index{suffix}.safetensors"
-    write_arrays(folder / manifest.index, indexes)
+    write_arrays(folder / manifest.index, indexes, {})
     return marks
 
 
@@ -132,7 +135,7 @@ def _add_delta(
     with adding_files(folder, manifest, suffix):
         graph.save(folder / manifest.graph)
         with copied_rows(tables, folder, since) as (rows, marks):
-            changes = [as_stored(rows.items(entry.key), dtype) for entry in manifest.tables]
-        parts = {n: e.tensors() for n, e in enumerate(changes) if len(e.ids) or len(e.erased)}
-        write_arrays(folder / manifest.deltas[-1], nest(parts))
+            streams = {f"{n}/": rows.stream(each.key) for n, each in enumerate(manifest.tables)}
+            changed = {name: e for name, e in streams.items() if len(e.ids) or len(e.erased)}
+            write_arrays(folder / manifest.deltas[-1], {}, changed, dtype)
     return manifest, marks

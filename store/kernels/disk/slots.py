@@ -30,6 +30,9 @@ from .tier import (
 # Why a call needs its rows. Only lookups add credit, so that a step counts once.
 PREFETCH, READ, WRITE = range(3)
 _FIRST_CREDIT, _MOST_CREDIT = 2, 8
+# A prefetched row has a second credit in the upper half, until it is used. It outlasts all others.
+_UPPER = 1 << 16
+_AWAITED = (_MOST_CREDIT + 1) * _UPPER
 # In place of a number of rows: the open extent must be written first.
 IS_FULL = -1
 
@@ -86,10 +89,13 @@ def touch(view: int, rows: Words, purpose: int, cold: Words) -> tuple[int, int]:
             count += 1
         else:
             owner = owner_of(view, read_place(view, rows[i]))
-            credit = load_u32(owner + OWNER_CREDIT) + (purpose == READ)
-            least = 1 if purpose == PREFETCH else _FIRST_CREDIT
+            credit = load_u32(owner + OWNER_CREDIT) & _UPPER - 1
+            if purpose == PREFETCH:
+                credit += _AWAITED
+            else:
+                credit = min(max(credit + (purpose == READ), _FIRST_CREDIT), _MOST_CREDIT)
             store_u32(owner + OWNER_STAMP, stamp)
-            store_u32(owner + OWNER_CREDIT, min(max(credit, least), _MOST_CREDIT))
+            store_u32(owner + OWNER_CREDIT, credit)
             if purpose == WRITE:
                 _drop_record(view, owner)
     return count, absent
@@ -128,8 +134,9 @@ def evict(view: int, most_resident: int, only_clean: bool) -> int:
         in_vain += 1
         if _may_go(view, owner) and not (only_clean and load_u32(owner + OWNER_RECORD) == NONE):
             in_vain = 0
-            if load_u32(owner + OWNER_CREDIT):
-                store_u32(owner + OWNER_CREDIT, load_u32(owner + OWNER_CREDIT) - 1)
+            credit = load_u32(owner + OWNER_CREDIT)
+            if credit:
+                store_u32(owner + OWNER_CREDIT, credit - (_UPPER if credit >= _UPPER else 1))
             elif not _move_out(view, slot):
                 return IS_FULL
         set_field(tier, HAND, slot + 1)
@@ -175,7 +182,7 @@ def install(view: int, rows: Words, places: Words, sources: Words, purpose: int)
         if not is_intact(view, rows[i], extent, sources[i]):
             damaged = i
             continue
-        credit = 1 if purpose == PREFETCH else _FIRST_CREDIT
+        credit = _AWAITED if purpose == PREFETCH else _FIRST_CREDIT
         slot = take_slot(view, rows[i], places[i] - ON_DISK, credit)
         weights, state = record(view, WEIGHTS, slot), record(view, STATE, slot)
         copy_row(view, weights, state, sources[i], state_in(view, extent, sources[i]))

@@ -1,10 +1,15 @@
+import contextlib
+import copy
 import subprocess
 import sys
 
 import pytest
+import torch
 from ranks import TOKEN, environment
 
 import sparseloom as sl
+
+PIPE = {"stdout": subprocess.PIPE, "text": True}
 
 
 def test_the_command_saves_when_it_is_stopped(run, tmp_path):
@@ -28,6 +33,7 @@ def test_the_command_saves_when_it_is_stopped(run, tmp_path):
     [
         (["--snapshot-seconds=5"], 2, "needs --data-dir"),
         (["--data-dir="], 2, "is empty"),
+        (["--disk-dir="], 2, "is empty"),
         (["--group", "--data-dir=data"], 2, "no tables"),
         (["--data-dir=data", "--snapshot-seconds=0"], 1, "above 0, got 0"),
         (["--data-dir=data", "--snapshot-seconds=nan"], 1, "above 0, got nan"),
@@ -38,3 +44,34 @@ def test_bad_flags(run, tmp_path, monkeypatch, flags, code, message):
     outcome = run("serve", *flags)
     assert outcome.code == code and message in outcome.err
     assert not list(tmp_path.iterdir())
+
+
+def test_tables_on_disk_use_only_the_server_s_folder_and_come_back_there(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("SPARSELOOM_TOKEN", TOKEN)
+    monkeypatch.setenv("COLUMNS", "120")
+    ids, tier = torch.arange(5000), {"disk": True, "memory_rows": 10, "exist_ok": True}
+
+    @contextlib.contextmanager
+    def serving(*flags):
+        command = [sys.executable, "-m", "sparseloom", "serve", *flags]
+        with subprocess.Popen(command, env=environment(SPARSELOOM_TOKEN=TOKEN), **PIPE) as server:
+            try:
+                with sl.connect(address := server.stdout.readline().split()[-1]) as store:
+                    yield store, address
+            finally:
+                server.terminate()
+
+    flags = "--data-dir", tmp_path / "data", "--disk-dir", tmp_path / "rows"
+    with serving(*flags) as (store, _):
+        store.create_table("users", 1, **tier).put(ids, ids[:, None].float())
+        with pytest.raises(sl.InvalidArgumentError, match="opens no folder that a client names"):
+            store.create_table("other", 1, disk=tmp_path / "elsewhere", memory_rows=10)
+    assert sorted(each.name for each in tmp_path.glob("*")) == ["data", "rows"]
+    assert not list((tmp_path / "rows").iterdir())
+    with serving(*flags) as (store, address):
+        table = store.create_table("users", 1, **tier)
+        assert copy.deepcopy(table).lookup(ids).flatten().tolist() == ids.tolist()
+        assert "users 10 4,990 100.0%" in " ".join(run("status", address).out.split())
+    assert "start it with --disk-dir" in " ".join(run("serve", *flags[:2]).err.split())
+    with serving() as (store, _), pytest.raises(sl.InvalidArgumentError, match="with --disk-dir"):
+        store.create_table("users", 1, **tier)
