@@ -132,7 +132,11 @@ class Log:
                 self.extents[is_own, RECORD_BYTES] = 0
                 del self._files[size]
                 continue
-            for number in np.flatnonzero(is_own & is_free)[_SPARE_EXTENTS:]:
-                if not self.extents[number, IS_HOLE]:
-                    file.free(int(self.extents[number, OFFSET]), self._extent_bytes(size))
-                    self.extents[number, IS_HOLE] = 1
+            holes, length = np.flatnonzero(is_own & is_free)[_SPARE_EXTENTS:], self._extent_bytes(size)
+            holes = holes[np.argsort(self.extents[holes, OFFSET])]
+            # Neighbours go together, since only whole pages can be given back.
+            gaps = np.flatnonzero(np.diff(self.extents[holes, OFFSET]) != length) + 1
+            for run in np.split(holes, gaps) if not self.extents[holes, IS_HOLE].all() else ():
+                if not self.extents[run, IS_HOLE].all():
+                    file.free(int(self.extents[run[0], OFFSET]), length * len(run))
+                    self.extents[run, IS_HOLE] = 1

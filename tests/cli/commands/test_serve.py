@@ -46,7 +46,9 @@ def test_bad_flags(run, tmp_path, monkeypatch, flags, code, message):
     assert not list(tmp_path.iterdir())
 
 
-def test_tables_on_disk_use_only_the_server_s_folder_and_come_back_there(run, tmp_path, monkeypatch):
+def test_tables_on_disk_use_only_the_server_s_folder_and_come_back_there(
+    run, tmp_path, monkeypatch
+):
     monkeypatch.setenv("SPARSELOOM_TOKEN", TOKEN)
     monkeypatch.setenv("COLUMNS", "120")
     ids, tier = torch.arange(5000), {"disk": True, "memory_rows": 10, "exist_ok": True}

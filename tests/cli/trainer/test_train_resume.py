@@ -14,6 +14,7 @@ import sparseloom
 from sparseloom.cli.data.batches import BatchReader
 from sparseloom.cli.main import main
 from sparseloom.cli.trainer import checkpoints, run_folder
+from sparseloom.store.disk import requests
 
 # 20 steps an epoch, in several windows.
 FLAGS = ["--label=clicked", "--batch-size=40", "--epochs=4", "--shuffle-rows=300", "--eager"]
@@ -308,3 +309,16 @@ def test_a_few_moments_of_the_chaos_benchmark():
     for victim in ("rank 0", "table server", "launcher"):
         assert f"{victim} at " in done.stdout
     assert "at sync of" in done.stdout
+
+
+def test_a_memory_budget_changes_no_bit_even_across_a_resume(
+    run, command, finished, result_of, before_step, tmp_path, monkeypatch
+):
+    reads, prefetch = [], requests.prefetch
+    monkeypatch.setattr(requests, "prefetch", lambda wanted: reads.append(prefetch(wanted)))
+    small = "--out", tmp_path, "--table-memory=0.00001"
+    before_step(30, ctrl_c)
+    assert run(*command, *small).code == 130
+    assert run(*command, *small, "--resume").code == 0
+    assert result_of(tmp_path) == result_of(finished) and len(reads) >= 80
+    assert not list(tmp_path.rglob("*.rows"))
