@@ -82,6 +82,12 @@ class Trait:
         function: Rule = self.function_rule(op)
         return function
 
+    def run_for_onnx(self, op: OpDef, inputs: Values) -> tuple[torch.Tensor, ...]:
+        """Run the declared ONNX rule."""
+        if self.onnx_rule is None:
+            raise self.missing("as_onnx")
+        return self._outputs(self.onnx_rule(op, *inputs), torch.Tensor, "as_onnx")
+
     def run_disabled(self, op: OpDef, inputs: Values) -> Values:
         """Run what stands in for a node that is switched off."""
         if self.disabled_rule is None:

@@ -48,6 +48,13 @@ class TraitBuilder(Generic[Op]):
         """
         return self._declare("when_serving", serving_rule=rule)
 
+    def as_onnx(self, rule: Callable[..., Sequence[torch.Tensor]]) -> Self:
+        """`rule(op, *tensors)` computes the outputs in a way that torch's ONNX exporter can follow.
+
+        It may call torch, and `apply` other ops. The tensors have symbolic sizes and no values.
+        """
+        return self._declare("as_onnx", onnx_rule=rule)
+
     def when_disabled(self, rule: Callable[..., Sequence[Any]]) -> Self:
         """`rule(op, *values)` gives the outputs while a node's `disable` is set."""
         return self._declare("when_disabled", disabled_rule=rule)
