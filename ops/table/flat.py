@@ -2,6 +2,7 @@
 
 import threading
 import time
+from typing import Any
 
 import torch
 
@@ -9,13 +10,14 @@ from ...core.checks import check_int
 from ...core.device.driver import has_gpu, is_staged
 from ...core.device.gpu import gpu_of
 from ...core.device.pinned import pin
+from ...core.dispatch import emit
 from ...core.effects import Effects
 from ...core.errors import InvalidArgumentError
 from ...core.limits import MAX_DIM
 from ...core.native.arrays import Floats, Words
 from ...core.op_def import OpDef
 from ...core.tensor_spec import TensorSpec
-from ...core.trait import op_trait
+from ...core.trait import Values, op_trait
 from ...store.backend import TableBackend
 from ...store.catalog import current_catalog, resolve
 from ...store.handles import TableHandle
@@ -72,8 +74,16 @@ def _infer_lookup(op: LocalLookupFlat, keys: TensorSpec) -> tuple[TensorSpec]:
     return (TensorSpec((*keys.shape, _checked_lookup(op, keys).dim), torch.float32, keys.device),)
 
 
-table_op(LocalLookupFlat, lambda op: reads_rows(_handle(op).key), _lookup, _infer_lookup).torch_op(
-    "local_lookup_flat", "keys", "embedding_dim", "table"
+def _lower_lookup(op: LocalLookupFlat, keys: Any) -> Values:
+    """A node names its table, or files and exports would not know that it has one."""
+    named = LocalLookupFlat(op.embedding_dim, _handle(op).name) if op.table is None else op
+    return emit(named, keys)
+
+
+(
+    table_op(LocalLookupFlat, lambda op: reads_rows(_handle(op).key), _lookup, _infer_lookup)
+    .apply_on_var_node(_lower_lookup)
+    .torch_op("local_lookup_flat", "keys", "embedding_dim", "table")
 )
 
 

@@ -237,5 +237,13 @@ def test_a_file_binds_the_tables_of_a_user_s_op_anew(store, tmp_path, kind):
     assert getattr(loaded.nodes[0].op, "label", "a") == "a"
 
 
+def test_a_graph_names_the_table_that_a_flat_lookup_finds_by_its_dim(store):
+    store.create_table("a", 3)
+    sl.check_op(ops.LocalLookupFlat(3), IDS)
+    with sl.Graph() as graph:
+        graph.output(*sl.apply(ops.LocalLookupFlat(3), graph.input(sl.TensorSpec.of(IDS))))
+    assert list(graph.table_names()) == ["a"]
+
+
 def test_a_field_that_is_merely_called_table_is_left_alone():
     assert trait_of(ReleasedStyle("log")).fields_with_tables(ReleasedStyle("log")) == ()

@@ -26,9 +26,9 @@ from ....core.trait import Values, op_trait, trait_of
 from ....graph.ir import Node, Program
 from .builder import Builder, Value
 from .repairs import repaired
-from .rows import DATA_FILE, Rows
+from .rows import DATA_FILE, LARGEST_INLINE_BYTES, Rows
 
-OPSET, _STUBS, _LARGEST_INLINE_BYTES = 18, "sparseloom", 1024
+OPSET, _STUBS = 18, "sparseloom"
 
 Write = Callable[..., Sequence[Value]]  # takes the `Rows`, and then a value for each tensor
 Like = tuple[Sequence[Any], torch.dtype]  # a shape and a dtype
@@ -170,7 +170,8 @@ def _cannot(error: BaseException, nodes: Sequence[Node]) -> TraceError:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    loggers = list(map(logging.getLogger, ("torch.onnx", "onnxscript", "onnx_ir")))
+    names = "torch.onnx", "torch.fx.experimental.symbolic_shapes", "onnxscript", "onnx_ir"
+    loggers = list(map(logging.getLogger, names))
     levels = [each.level for each in loggers]
     try:
         for each in loggers:
@@ -215,7 +216,7 @@ def lower(program: Program, example: Sequence[torch.Tensor], rows: Rows) -> Mode
     g, lowering = rows.g, Lowering()
     converted = _through_torch(program, example, lowering)
     for name, value in converted.graph.initializers.items():
-        if (tensor := value.const_value).nbytes > _LARGEST_INLINE_BYTES:
+        if (tensor := value.const_value).nbytes > LARGEST_INLINE_BYTES:
             where = DATA_FILE, rows.append(tensor.tobytes()), tensor.nbytes
             value.const_value = ir.ExternalTensor(
                 *where, tensor.dtype, shape=tensor.shape, name=name

@@ -1,41 +1,66 @@
-"""Replaces those of the exporter's nodes that onnxruntime would get wrong without a word."""
+"""Replaces those of the exporter's nodes that onnxruntime would get wrong without a word.
+
+Its int64 kernels compare some values by their halves, and compute others in doubles. That does no
+harm to sizes, but a model may also compute with ids.
+"""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
+import numpy as np
 from onnx import NodeProto, helper
 
-from .builder import INT64, Builder, Value
+from .builder import DOUBLE, INT64, Builder, Value
+from .initial import shift_right
 
 
 def repaired(g: Builder, node: NodeProto, inputs: Sequence[Value]) -> Value | None:
     kind = node.op_type
-    if kind not in ("ScatterND", "Max", "Min", "Clip", "Sign", "Mod"):
-        return None
     fields = {each.name: helper.get_attribute_value(each) for each in node.attribute}
-    if kind == "ScatterND":
-        reduction = fields.get("reduction", b"none")
-        return None if reduction == b"none" else _scatter(g, reduction, *inputs)
-    if inputs[0].dtype != INT64:
+    if kind == "ScatterND" and fields.get("reduction", b"none") != b"none":
+        return _scatter(g, fields["reduction"], *inputs)
+    if not inputs or inputs[0].dtype != INT64:
         return None
+    x, *others = inputs
 
-    # Its int64 kernels for these compare some values by their halves, and fmod uses doubles.
+    def again(first: Value, **changes: Any) -> Value:
+        return g.node(kind, first, *others, **fields | changes)
+
     def larger(a: Value, b: Value) -> Value:
         return g.Where(a < b, b, a)
 
     def smaller(a: Value, b: Value) -> Value:
         return g.Where(a < b, a, b)
 
-    x = inputs[0]
-    if kind == "Mod":
-        return x - x / inputs[1] * inputs[1] if fields.get("fmod") else None
-    if kind == "Sign":
-        return g.Less(0, x).to(INT64) - (x < 0).to(INT64)
-    if kind == "Clip":
-        for limit, bound in zip((larger, smaller), inputs[1:], strict=False):
-            x = limit(x, bound) if bound.name else x
-        return x
-    return functools.reduce(larger if kind == "Max" else smaller, inputs)
+    match kind:
+        case "Max" | "Min":
+            return functools.reduce(larger if kind == "Max" else smaller, inputs)
+        case "Clip":
+            for limit, bound in zip((larger, smaller), others, strict=False):
+                x = limit(x, bound) if bound.name else x
+            return x
+        case "Sign":
+            return g.Less(0, x).to(INT64) - (x < 0).to(INT64)
+        case "Mod" if fields.get("fmod"):
+            return x - x / others[0] * others[0]
+        case "ReduceSum":  # doubles hold the sums of these thirds exactly
+            thirds = {n: g.BitwiseAnd(shift_right(g, x, n), 2**22 - 1) for n in (0, 22, 44)}
+            return functools.reduce(g.Add, [again(own) * 2**n for n, own in thirds.items()])
+        case "ReduceMax" | "ReduceMin":
+            return _extreme(g, again, x, -1 if kind == "ReduceMax" else 2**32)
+        case "Pow" | "ReduceProd":
+            is_inexact = g.any(g.Abs(again(x.to(DOUBLE))).reshape(-1) >= np.float64(2**53))
+            return again(x) + g.refuse(is_inexact, f"{kind} on int64 is exact only below 2**53")
+    return None
+
+
+def _extreme(g: Builder, reduce: Callable[..., Value], x: Value, loser: int) -> Value:
+    """By the high halves, and among the best of those by the low ones."""
+    low = g.BitwiseAnd(x, 2**32 - 1)
+    high = ((x - low) / 2**32).to(DOUBLE)
+    low = g.Where(g.Equal(high, reduce(high, keepdims=1)), low, loser).to(DOUBLE)
+    return reduce(high).to(INT64) * 2**32 + reduce(low).to(INT64)
 
 
 def _scatter(g: Builder, reduction: bytes, data: Value, places: Value, updates: Value) -> Value:

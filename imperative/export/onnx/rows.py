@@ -30,6 +30,8 @@ from .builder import FLOAT, INT32, INT64, Builder, Value
 from .initial import initial_rows, rounded, shift_right
 
 DATA_FILE = f"{ONNX_FILE}.data"
+# onnxruntime may merge a small tensor with one that gives a shape, which cannot be external.
+LARGEST_INLINE_BYTES = 1024
 _ROW_TYPES = {
     "float32": FLOAT,
     "float16": TensorProto.FLOAT16,
@@ -99,10 +101,14 @@ class Rows:
         return offset
 
     def _since(self, offset: int, dtype: int, shape: Sequence[int]) -> Value:
-        tensor = TensorProto(data_type=dtype, dims=shape, data_location=TensorProto.EXTERNAL)
-        where = {"location": DATA_FILE, "offset": offset, "length": self._file.tell() - offset}
-        for key, value in where.items():
-            tensor.external_data.add(key=key, value=str(value))
+        tensor, length = TensorProto(data_type=dtype, dims=shape), self._file.tell() - offset
+        if length <= LARGEST_INLINE_BYTES:
+            self._file.seek(offset)
+            tensor.raw_data = self._file.read(length)
+        else:
+            tensor.data_location = TensorProto.EXTERNAL
+            for key, value in {"location": DATA_FILE, "offset": offset, "length": length}.items():
+                tensor.external_data.add(key=key, value=str(value))
         return self.g.initializer(tensor)
 
     def _store(self, parts: Sequence[NDArray[Any]], spare: int = 1) -> Value:

@@ -36,7 +36,7 @@ def write_onnx(
     manifest = Manifest(forward.arguments, forward.result, [], graph=ONNX_FILE)
     with exporting_to(folder, False) as earlier, replacing_folder(folder, manifest) as draft:
         manifest.number = earlier.manifest.number + 1 if earlier else 1
-        with (draft / DATA_FILE).open("xb") as file:
+        with (draft / DATA_FILE).open("xb+") as file:
             rows = Rows(Builder(), file)
             rows.append(b"\0")  # an empty file cannot be mapped
             forward.graph.save(draft / GRAPH_FILE)

@@ -89,7 +89,7 @@ def test_every_pooling_matches_and_bad_bags_are_refused(store, tmp_path, capfd):
     modes = ("sum", "mean", "max", "sqrtn")
     layers = [sl.EmbeddingBag(3, mode=m, padding_id=p, init_scale=1) for m in modes for p in (None, -1)]
     pooled = [*(each.table for each in layers), store.create_table("half", 3, dtype="float16")]
-    fill(*pooled, flat := store.create_table("flat", 7))
+    fill(*pooled, store.create_table("whole", 3), flat := store.create_table("flat", 7))
     features = sl.EmbeddingDict(
         {
             "a": sl.Feature(3, table=pooled[0], weighted=True),
@@ -107,7 +107,7 @@ def test_every_pooling_matches_and_bad_bags_are_refused(store, tmp_path, capfd):
             self.top = nn.Linear(3, 400)
 
         def forward(self, grid, first, batch):
-            ragged, names = (first[0], first[1]), [each.name for each in pooled[-2:]]
+            ragged, names = (first[0], first[1]), ["whole", "half"]
             both, anchor = sl.ops.PooledLookup(names), torch.empty(0)
             return {
                 "ragged": [each(first[0], first[1][:-1]) for each in layers],
@@ -116,7 +116,6 @@ def test_every_pooling_matches_and_bad_bags_are_refused(store, tmp_path, capfd):
                 "mixed": sl.apply(both, anchor, torch.stack([grid[:, 0], grid[:, -1]], 1)),
                 "flat": sl.local_lookup_flat(first[0], 7),
                 "slots": sl.pull_gpups_sparse([flat, pooled[0]], [grid[..., None]] * 2, [7, 3]),
-                "integers": [grid.clamp(-5, 2**31), grid % 1000, grid.fmod(7), grid.sign()],
             }
 
     model = Model()
@@ -140,6 +139,19 @@ def test_every_pooling_matches_and_bad_bags_are_refused(store, tmp_path, capfd):
     onnx.checker.check_model(path, full_check=True)
     assert [each.domain for each in onnx.load(path).opset_import] == [""]
     assert b".py" not in path.read_bytes() and str(tmp_path).encode() not in path.read_bytes()
+
+
+def test_arithmetic_on_ids_is_exact_or_refused(tmp_path):
+    def compute(_, x, small):
+        each = x.clamp(-5, 2**31), x % 1000, x.fmod(7), x.sign(), x // 7, x * 1000003 ^ x >> 3
+        return each, x.sum(1), x.amax(1), x.amin(1), x.maximum(x.flip(1)), small**5
+
+    model, small = Using(compute), torch.arange(-9, 9)
+    session = exported(model, (ids(18, 4), small), tmp_path)
+    for given in (ids(500, 9), EDGES[torch.randint(10, (500, 2))], torch.randint(2**32, (500, 9))):
+        assert_same(session, model, given, small, tolerance=0)
+    with pytest.raises(Exception, match="Pow on int64 is exact only"):
+        run(session, ids(2, 4), small + 9000)
 
 
 def test_a_keyed_batch_comes_as_torchrec_has_it(tmp_path):

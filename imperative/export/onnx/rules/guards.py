@@ -56,6 +56,11 @@ def _sizes(op: RequireSizes, *inputs: torch.Tensor) -> tuple[()]:
     return require(write, inputs) if conditions else ()
 
 
+def _bad_offsets(what: str, features: int) -> str:
+    wanted = "batch + 1" if features == 1 else f"{features} x batch + 1"
+    return f"{what} must be {wanted} numbers from 0 to the number of ids, and never decrease"
+
+
 def checked_offsets(g: Builder, offsets: Value, sizes: Value, features: int, what: str) -> Value:
     """`offsets` has a row for each of `sizes`, which count ids."""
     bounds = g.join([g.full(0, sizes.size(), 1), offsets, sizes.unsqueeze(1)], 1)
@@ -64,16 +69,16 @@ def checked_offsets(g: Builder, offsets: Value, sizes: Value, features: int, wha
     is_wrong = g.any(g.join([steps[1] < steps[0], ~g.Equal(*ends)], 1))
     count: Any = offsets.size(1) - 1
     is_wrong |= (count < 0) | g.Mod(count, features).to(BOOL)
-    wanted = "batch + 1" if features == 1 else f"{features} x batch + 1"
-    message = f"{what} must be {wanted} numbers from 0 to the number of ids, none below the last"
-    return offsets + g.refuse(is_wrong, message)
+    return offsets + g.refuse(is_wrong, _bad_offsets(what, features))
 
 
 def _offsets(op: RequireOffsets, *inputs: torch.Tensor) -> tuple[()]:
     def write(rows: Rows, offsets: Value, ids: Value) -> Value:
-        what = f"the offsets of {op.feature!r}"
-        checked = checked_offsets(rows.g, offsets.unsqueeze(0), ids.size(), 1, what)
-        return checked.cut(0, 1, 1).reshape()
+        # Each feature has this check, so it does with fewer nodes than `checked_offsets`.
+        g, count = rows.g, ids.size()
+        lower = g.join([[0], offsets, g.Gather(offsets, [0]), count])
+        upper = g.join([offsets, count, [0], g.Gather(offsets, [-1])])
+        return g.refuse(g.any(upper < lower), _bad_offsets(f"the offsets of {op.feature!r}", 1))
 
     return require(write, inputs)
 

@@ -163,5 +163,4 @@ def _split(op: SplitFeatures, rows: Rows, values: Value, offsets: Value) -> list
 
 
 op_trait(LookupResult).as_onnx(lambda op, *inputs: inputs[-1:])
-# A graph that was saved and loaded names the table, even if the call did not.
 op_trait(LocalLookupFlat).as_onnx(lambda op, keys: apply(TableLookup(op.table or ""), keys))
