@@ -126,8 +126,8 @@ class Builder:
         inputs = [self.fresh() for _ in takes]
         outputs = [self.node("Identity", each) for each in body(*inputs)]
         nodes, self.nodes = self.nodes, outer
-        sides = (
+        before, after = (
             [helper.make_tensor_value_info(v.name, t, None) for v, t in zip(*side, strict=True)]
             for side in ((inputs, takes), (outputs, gives))
         )
-        return helper.make_graph(nodes, self.fresh().name, *sides)
+        return helper.make_graph(nodes, self.fresh().name, before, after)

@@ -42,7 +42,9 @@ def ports_of(model: torch.nn.Module, arguments: Layout, result: Layout) -> list[
     names: list[str] = []
     for each in inspect.signature(model.forward).parameters.values():
         is_many = each.kind is each.VAR_POSITIONAL
-        names += [f"{each.name}.{n}" for n in range(len(arguments["tuple"]))] if is_many else [each.name]
+        names += (
+            [f"{each.name}.{n}" for n in range(len(arguments["tuple"]))] if is_many else [each.name]
+        )
     found: dict[str, Port] = {}
     for port in itertools.chain(*map(_ports, arguments["tuple"], names), _ports(result, "output")):
         while port.name in found:
@@ -104,7 +106,10 @@ def with_interface(inner: ModelProto, g: Builder, ports: Sequence[Port]) -> Mode
         kind, is_input = old.type.tensor_type, place < len(graph.input)
         for axis, size in enumerate(kind.shape.dim if is_input else ()):
             symbols.setdefault(size.dim_param, f"{port.name}:{axis}")
-        shape = [e.dim_value or (e.dim_param and symbols.get(e.dim_param)) or None for e in kind.shape.dim]
+        shape = [
+            e.dim_value or (e.dim_param and symbols.get(e.dim_param)) or None
+            for e in kind.shape.dim
+        ]
         sides.append(helper.make_tensor_value_info(port.name, kind.elem_type, shape))
         if port.keys:  # they come as TorchRec has them, and the graph takes [batch, keys]
             sides[-1] = helper.make_tensor_value_info(port.name, INT64, [None])

@@ -115,7 +115,9 @@ def require(check: Callable[..., Value], inputs: Sequence[torch.Tensor]) -> tupl
     return ()
 
 
-def writes(op_class: type[OpDef], outputs: Callable[[Any], int] | None = None) -> Any:
+def writes(
+    op_class: type[OpDef], outputs: Callable[[Any], int] | None = None
+) -> Callable[[Write], Write]:
     """Declares `write(op, rows, *values)` as an op's rule, perhaps for only its first outputs."""
 
     def declare(write: Write) -> Write:
@@ -131,10 +133,10 @@ def writes(op_class: type[OpDef], outputs: Callable[[Any], int] | None = None) -
 
 
 class _Replay(torch.nn.Module):
-    def __init__(self, program: Program, lowering: Callable[[], Lowering]) -> None:
+    def __init__(self, program: Program, lowering: Lowering) -> None:
         super().__init__()
         # In a function, since torch would look through an attribute for tensors.
-        self._parts = lambda: (program, lowering())
+        self._parts: Callable[[], tuple[Program, Lowering]] = lambda: (program, lowering)
         for value, tensor in program.constants.items():
             self.register_buffer(f"constant_{value.index}", tensor.detach())
 
@@ -192,7 +194,7 @@ def _through_torch(program: Program, example: Sequence[torch.Tensor], lowering: 
     )
     try:
         with _quietly(), torch.inference_mode(False), torch.no_grad():
-            replay = _Replay(program, lambda: lowering).eval()
+            replay = _Replay(program, lowering).eval()
             traced = torch.export.export(replay, inputs, dynamic_shapes=(free,), strict=False)
             done: Any = torch.onnx.export(traced, dynamo=True, opset_version=OPSET, verbose=False)
     except SparseloomError:

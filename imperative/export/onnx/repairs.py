@@ -20,9 +20,14 @@ def repaired(g: Builder, node: NodeProto, inputs: Sequence[Value]) -> Value | No
     fields = {each.name: helper.get_attribute_value(each) for each in node.attribute}
     if kind == "ScatterND" and fields.get("reduction", b"none") != b"none":
         return _scatter(g, fields["reduction"], *inputs)
-    if not inputs or inputs[0].dtype != INT64:
+    if not inputs:
         return None
     x, *others = inputs
+    # Older releases pass over a negative axis if the tensor is empty.
+    is_reduction = kind.startswith(("Reduce", "Arg")) and bool(x.shape)
+    if is_reduction:
+        others = [g.Mod(axes, len(x.shape)) for axes in others if axes.name]
+        fields |= {"axis": fields["axis"] % len(x.shape)} if "axis" in fields else {}
 
     def again(first: Value, **changes: Any) -> Value:
         return g.node(kind, first, *others, **fields | changes)
@@ -33,7 +38,7 @@ def repaired(g: Builder, node: NodeProto, inputs: Sequence[Value]) -> Value | No
     def smaller(a: Value, b: Value) -> Value:
         return g.Where(a < b, a, b)
 
-    match kind:
+    match kind if x.dtype == INT64 else None:
         case "Max" | "Min":
             return functools.reduce(larger if kind == "Max" else smaller, inputs)
         case "Clip":
@@ -46,13 +51,14 @@ def repaired(g: Builder, node: NodeProto, inputs: Sequence[Value]) -> Value | No
             return x - x / others[0] * others[0]
         case "ReduceSum":  # doubles hold the sums of these thirds exactly
             thirds = {n: g.BitwiseAnd(shift_right(g, x, n), 2**22 - 1) for n in (0, 22, 44)}
-            return functools.reduce(g.Add, [again(own) * 2**n for n, own in thirds.items()])
+            return functools.reduce(g.Add, [g.Mul(again(e), 2**n) for n, e in thirds.items()])
         case "ReduceMax" | "ReduceMin":
             return _extreme(g, again, x, -1 if kind == "ReduceMax" else 2**32)
         case "Pow" | "ReduceProd":
             is_inexact = g.any(g.Abs(again(x.to(DOUBLE))).reshape(-1) >= np.float64(2**53))
-            return again(x) + g.refuse(is_inexact, f"{kind} on int64 is exact only below 2**53")
-    return None
+            check = g.refuse(is_inexact, f"{kind} on int64 is exact only below 2**53")
+            return g.Add(again(x), check)
+    return again(x) if is_reduction else None
 
 
 def _extreme(g: Builder, reduce: Callable[..., Value], x: Value, loser: int) -> Value:

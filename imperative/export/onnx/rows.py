@@ -68,7 +68,7 @@ class Place(NamedTuple):
 
 
 def _index(ids: Words) -> tuple[int, int, NDArray[np.uint32], NDArray[np.uint32], int]:
-    """The multiplier, the buckets' bits, where each starts, the ids' order and the fullest's size."""
+    """The multiplier, the buckets' bits and starts, the ids' order, and the fullest one's size."""
     bits, draw = max(len(ids).bit_length() - 1, 1), random.Random(0)
 
     def buckets_for(multiplier: int) -> Words:
@@ -137,16 +137,20 @@ class Rows:
             self._file.write(frame(stored.rows))
             self._file.flush()
             if len(ids):
-                mapped = np.memmap(self._file.name, stored.rows.dtype, "r", start, stored.rows.shape)
+                mapped = np.memmap(
+                    self._file.name, stored.rows.dtype, "r", start, stored.rows.shape
+                )
                 stored = stored._replace(rows=np.asarray(mapped))
-            handle = TableHandle(MappedTable(name, options, stored, build_index(ids)), is_private=True)
+            handle = TableHandle(
+                MappedTable(name, options, stored, build_index(ids)), is_private=True
+            )
             self.tables[key] = table_for(handle)
             self._places[handle] = Place(bank, len(bank.members), ids)
             multiplier, bits, starts, order, width = _index(ids)
-            own = {"starts": starts, "keys": ids[order], "entries": order, "scales": stored.scales}
-            for kind, array in own.items():
+            own: dict[str, Any] = {"starts": starts, "keys": ids[order], "entries": order}
+            for part, array in (own | {"scales": stored.scales}).items():
                 if array is not None:
-                    parts.setdefault(kind, []).append(array)
+                    parts.setdefault(part, []).append(array)
             hashing = buckets, multiplier, np.uint64(64 - bits)
             first_values = options.seed, np.float32(options.init_scale)
             bank.members.append(_Member(end, end + len(ids), *hashing, *first_values))

@@ -9,6 +9,7 @@ import onnx
 import onnxruntime
 import pytest
 import torch
+from table_servers import on_stores
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils._pytree import tree_leaves
@@ -38,7 +39,11 @@ def bags(count, longest=4):
 
 
 def example_bags(count):
-    return ids(2 * count + 1), torch.tensor([0, *range(3, 2 * count + 2, 2)]), torch.rand(2 * count + 1)
+    return (
+        ids(2 * count + 1),
+        torch.tensor([0, *range(3, 2 * count + 2, 2)]),
+        torch.rand(2 * count + 1),
+    )
 
 
 def fill(*tables):
@@ -87,7 +92,9 @@ def test_rows_have_the_bits_of_an_ordinary_export(store, tmp_path, dtype):
 
 def test_every_pooling_matches_and_bad_bags_are_refused(store, tmp_path, capfd):
     modes = ("sum", "mean", "max", "sqrtn")
-    layers = [sl.EmbeddingBag(3, mode=m, padding_id=p, init_scale=1) for m in modes for p in (None, -1)]
+    layers = [
+        sl.EmbeddingBag(3, mode=m, padding_id=p, init_scale=1) for m in modes for p in (None, -1)
+    ]
     pooled = [*(each.table for each in layers), store.create_table("half", 3, dtype="float16")]
     fill(*pooled, store.create_table("whole", 3), flat := store.create_table("flat", 7))
     features = sl.EmbeddingDict(
@@ -144,7 +151,7 @@ def test_every_pooling_matches_and_bad_bags_are_refused(store, tmp_path, capfd):
 def test_arithmetic_on_ids_is_exact_or_refused(tmp_path):
     def compute(_, x, small):
         each = x.clamp(-5, 2**31), x % 1000, x.fmod(7), x.sign(), x // 7, x * 1000003 ^ x >> 3
-        return each, x.sum(1), x.amax(1), x.amin(1), x.maximum(x.flip(1)), small**5
+        return each, x.sum(-1), x.amax(1), x.amin(1), x.maximum(x.flip(1)), x.argmax(-1), small**5
 
     model, small = Using(compute), torch.arange(-9, 9)
     session = exported(model, (ids(18, 4), small), tmp_path)
@@ -181,6 +188,7 @@ def test_the_nodes_do_not_grow_with_the_tables(tmp_path):
     assert len(onnx.load(tmp_path / "model.onnx").graph.node) < 60
 
 
+@on_stores("shards")
 def test_retrieval_is_exact_with_ties_to_the_lower_id(store, tmp_path):
     store.create_table("before", 4).put([5], torch.ones(1, 4))
     table = store.create_table("items", 4, count=True)

@@ -17,7 +17,8 @@ from .recurrent import RECURRENT
 Tensor = torch.Tensor
 
 # Python's own would fix a symbolic size at the example's.
-_ON_SYMBOLS: dict[str, Callable[..., Any]] = SIZE_OPERATIONS | {
+_ON_SYMBOLS: dict[str, Callable[..., Any]] = {
+    **SIZE_OPERATIONS,
     "max": lambda *sizes: functools.reduce(torch.sym_max, sizes),
     "min": lambda *sizes: functools.reduce(torch.sym_min, sizes),
     "all": lambda *conditions: functools.reduce(operator.and_, conditions, True),
@@ -63,7 +64,7 @@ def _attention(
 
 def _multi_head(query: Tensor, key: Tensor, value: Tensor, dim: int, heads: int, *rest: Any) -> Any:
     weight, bias, out_weight, out_bias, *options = rest
-    mask, gives_weights, averages, mask_type = *options, *(None, True, True, None)[len(options) :]
+    mask, gives_weights, averages, mask_type = options + [None, True, True, None][len(options) :]
     query, key, value = (
         linear(*each).unflatten(2, (heads, dim // heads)).transpose(1, 2)
         for each in zip((query, key, value), weight.chunk(3), bias.chunk(3), strict=True)

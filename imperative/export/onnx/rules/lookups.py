@@ -87,7 +87,9 @@ def _pool(rows: Rows, requests: Sequence[_Request]) -> Value:
         places, totals = g.Expand(bag, g.Shape(terms)), g.full(start, bags + 1, width)
         return g.ScatterElements(totals, places, terms, reduction=reduction).cut(0, -1)
 
-    pooled = reduced(-math.inf, found, dim, "max") if mode == "max" else reduced(0.0, found, dim, "add")
+    pooled = (
+        reduced(-math.inf, found, dim, "max") if mode == "max" else reduced(0.0, found, dim, "add")
+    )
     if mode != "sum":
         members = reduced(0, g.full(1, g.Shape(bag)), 1, "add").to(FLOAT)
         if mode != "max":

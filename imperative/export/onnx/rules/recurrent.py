@@ -37,7 +37,9 @@ def _scan(
     for_input, for_state, input_bias, state_bias, *projection = weights
     state_bias = for_state.new_zeros(len(for_state)) if state_bias is None else state_bias
 
-    def write(rows: Rows, gates: Value, used: Value, matrix: Value, bias: Value, *more: Value) -> Any:
+    def write(
+        rows: Rows, gates: Value, used: Value, matrix: Value, bias: Value, *more: Value
+    ) -> Any:
         g, count = rows.g, len(first)
 
         def body(*given: Value) -> list[Value]:
@@ -49,7 +51,11 @@ def _scan(
 
         types = [gates.dtype] * (count + 1)
         return g.several(
-            *("Scan", count + 1, *more[:count], gates, used),
+            "Scan",
+            count + 1,
+            *more[:count],
+            gates,
+            used,
             body=g.subgraph(body, [*types, BOOL], types),
             num_scan_inputs=2,
             scan_input_directions=[int(backwards)] * 2,

@@ -42,7 +42,7 @@ def _scores(g: Builder, metric: str, queries: Value, block: Value) -> Value:
         squares = g.ReduceSumSquare(queries.unsqueeze(1) - block, [2], keepdims=0)
         scores = g.Neg(g.Sqrt(squares))
     else:
-        scores = g.MatMul(queries, g.Transpose(block))
+        scores = g.Gemm(queries, block, transB=1)
     if metric == "cosine":
         lengths = (g.Sqrt(g.ReduceSumSquare(each, [1])) for each in (queries, block))
         first, second = (g.Max(each, np.float64(SHORTEST)) for each in lengths)
@@ -51,7 +51,9 @@ def _scores(g: Builder, metric: str, queries: Value, block: Value) -> Value:
 
 
 @writes(TableTopK)
-def _topk(op: TableTopK, rows: Rows, queries: Value, excluded: Value, offsets: Value) -> list[Value]:
+def _topk(
+    op: TableTopK, rows: Rows, queries: Value, excluded: Value, offsets: Value
+) -> list[Value]:
     """Rows come in blocks by rising id, and of equal scores ONNX's `TopK` takes the first."""
     g, handle = rows.g, resolve(op.table)
     bank, number, ids = rows.place(handle)
