@@ -190,7 +190,8 @@ def test_the_nodes_do_not_grow_with_the_tables(tmp_path):
 
 @on_stores("shards")
 def test_retrieval_is_exact_with_ties_to_the_lower_id(store, tmp_path):
-    store.create_table("before", 4).put([5], torch.ones(1, 4))
+    before = store.create_table("before", 4)
+    before.put([5], torch.ones(1, 4))
     table = store.create_table("items", 4, count=True)
     table.update(ids(300), torch.zeros(300, 4))
     keys = torch.cat([IDS, torch.arange(5, 9000)])
@@ -198,7 +199,7 @@ def test_retrieval_is_exact_with_ties_to_the_lower_id(store, tmp_path):
 
     def search(_, queries, seen):
         best = [table.topk(queries, 7, metric=m, exclude=seen) for m in ("dot", "cosine", "l2")]
-        other = store.table("before").topk(queries, 1)
+        other = before.topk(queries, 1)
         return best, other, table.counts(seen), table.log_probabilities(seen - 1)
 
     model = Using(search)
