@@ -229,20 +229,18 @@ class Table:
             >>> items.sample(2)
             (tensor([7, 7]), tensor([0., 0.]))
         """
-        op = TableSample(self._reference, power)
+        power = check_float("power", power)
         n = n if isinstance(n, torch.SymInt) else check_int("n", n, 0, MAX_IDS_PER_CALL)
         if generator is None and torch.compiler.is_dynamo_compiling():
             # Not `rand`, to which Inductor gives 24 bits: too few to reach each of millions of ids.
             fractions = torch.randint(2**53, (n,), device="cpu").double() / 2**53
-            ids, logarithms = torch.ops.sparseloom.table_sample(
-                self._handle.key, fractions, op.power
-            )
+            ids, logarithms = torch.ops.sparseloom.table_sample(self._handle.key, fractions, power)
             return ids, logarithms
         if generator is None:
             fractions = torch.rand(n, dtype=torch.float64, device="cpu")
         else:
             fractions = _generator_needs_a_graph_break(n, generator)
-        ids, logarithms = apply(op, fractions)
+        ids, logarithms = apply(TableSample(self._reference, power), fractions)
         return ids, logarithms
 
     def log_probabilities(self, ids: Data, *, power: float = 0.75) -> torch.Tensor:
@@ -258,11 +256,11 @@ class Table:
         Raises:
             InvalidArgumentError: `power` is above 0, and the table does not count.
         """
-        op, ids = TableLogProbabilities(self._reference, power), as_ids(ids)
+        power, ids = check_float("power", power), as_ids(ids)
         found: torch.Tensor = (
-            torch.ops.sparseloom.table_log_probabilities(self._handle.key, ids, op.power)
+            torch.ops.sparseloom.table_log_probabilities(self._handle.key, ids, power)
             if torch.compiler.is_dynamo_compiling()
-            else apply(op, ids)[0]
+            else apply(TableLogProbabilities(self._reference, power), ids)[0]
         )
         return found
 

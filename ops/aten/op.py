@@ -25,6 +25,7 @@ _MASKED = {"aten.native_batch_norm_backward.default", "aten.convolution_backward
 _ATTENTION = "aten._scaled_dot_product_flash_attention_for_cpu.default"
 _ATTENTION_BACKWARD = "aten._scaled_dot_product_flash_attention_for_cpu_backward.default"
 _MULTI_HEAD = "aten._native_multi_head_attention.default"
+_ENCODER_LAYER = "aten._transformer_encoder_layer_fwd.default"
 # The two values tried for every symbolic size. They have many divisors, for views and splits.
 _PROBE_SIZES = (720, 5040)
 
@@ -77,6 +78,8 @@ def tensors_in(result: Any) -> tuple[torch.Tensor, ...]:
 
 def call_operator(operator: Any, *arguments: Any, **keywords: Any) -> Any:
     """Call an operator so that it gives the same outputs for fake tensors as for real ones."""
+    if str(operator) == _ENCODER_LAYER:  # torch 2.11 has no fake version of it
+        return arguments[0].new_empty(arguments[0].shape)
     result = operator(*arguments, **keywords)
     if str(operator) == _MULTI_HEAD and not _weights_options(arguments)[0]:
         return result[0], None
