@@ -132,7 +132,10 @@ class Log:
                 self.extents[is_own, RECORD_BYTES] = 0
                 del self._files[size]
                 continue
-            holes, length = np.flatnonzero(is_own & is_free)[_SPARE_EXTENTS:], self._extent_bytes(size)
+            holes, length = (
+                np.flatnonzero(is_own & is_free)[_SPARE_EXTENTS:],
+                self._extent_bytes(size),
+            )
             holes = holes[np.argsort(self.extents[holes, OFFSET])]
             # Neighbours go together, since only whole pages can be given back.
             gaps = np.flatnonzero(np.diff(self.extents[holes, OFFSET]) != length) + 1
