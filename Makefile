@@ -68,7 +68,7 @@ lint: .venv/dev.stamp
 		sparseloom/*.py $$(dirname sparseloom/*/__init__.py) && \
 	"$(BIN)/lint-imports" --no-logo --no-cache sparseloom/pyproject.toml
 
-bench: torchrec .venv/addons.stamp .venv/faiss.stamp
+bench: torchrec .venv/addons.stamp .venv/peers.stamp
 	"$(BIN)/python" benchmarks/run.py $(ARGS)
 
 test-gpu: gpu-torch
@@ -106,8 +106,8 @@ gpu-torch: .venv/gpu.stamp
 	$(INSTALL) --editable ".[demo,dev,harnesses]"
 	touch $@
 
-.venv/faiss.stamp: .venv/demo.stamp
-	$(INSTALL) faiss-cpu
+.venv/peers.stamp: .venv/dev.stamp
+	$(INSTALL) faiss-cpu rocksdict
 	touch $@
 
 # TorchRec's own requirements would bring the CUDA build of FBGEMM.

@@ -26,6 +26,7 @@ BENCHMARKS = (
     "checkpoints",
     "serving",
     "service",
+    "disk",
     "reader",
     "large_files",
     "startup",

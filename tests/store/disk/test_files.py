@@ -209,7 +209,8 @@ def test_a_forked_child_neither_uses_nor_deletes_the_file(run_python):
         table = sl.Store().create_table("t", 64, disk="rows", memory_rows=10)
         table.put(torch.arange(500), torch.ones(500, 64))
         if os.fork() == 0:
-            for call in (table.items, lambda: table.put(torch.arange(600, 999), torch.ones(399, 64))):
+            new = torch.arange(600, 999), torch.ones(399, 64)
+            for call in (table.items, lambda: table.put(*new)):
                 try:
                     call()
                     table.lookup([0])
