@@ -58,8 +58,8 @@ class Store:
             init, init_scale: How initial values are drawn: normal, uniform or zeros.
             seed: Decides those values; by default it comes from the name.
             exist_ok: Return a table of that name, if it has the same options.
-            **options: `dtype`, `admit_after`, `max_rows`, `evict`, `count`, `max_norm` and
-                `cache_rows`, and the optimizer's, such as `weight_decay`.
+            **options: `dtype`, `admit_after`, `max_rows`, `evict`, `count`, `max_norm`, `disk`,
+                `memory_rows` and `cache_rows`, and the optimizer's, such as `weight_decay`.
 
         Returns:
             The table.

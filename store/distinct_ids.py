@@ -65,6 +65,12 @@ class DistinctIds:
         counts: list[int] = self._heads()[:, distinct.COUNT].tolist()
         return counts
 
+    def found_counts(self) -> list[int]:
+        """Of the ids that have a row."""
+        heads = self._heads()
+        counts: list[int] = (heads[:, distinct.COUNT] - heads[:, distinct.ABSENT_IDS]).tolist()
+        return counts
+
     def by_table(self) -> list[Words]:
         words = self._block.view(np.int64)
         starts = ((self._heads()[:, distinct.IDS] - self.lists) // 8).tolist()

@@ -214,7 +214,7 @@ class _Lookup:
             return False
         distinct = self.distinct = DistinctIds(self.bags, readers.sharing, views.address)
         stable_sequences(count, views.address, distinct.lists)
-        counts, wanted = distinct.counts(), []
+        counts, wanted = distinct.found_counts(), []
         for n in readers.tiered:
             storage = readers.tables[n].storage  # type: ignore[attr-defined]
             if not len(storage) == storage.resident <= storage.memory_rows:
@@ -225,11 +225,7 @@ class _Lookup:
             bring(wanted, slots.READ)
             if stable_sequences(count, views.address, 0) < 0:
                 views = readers.find_views() or views
-        kept = np.empty(sum(counts), np.int64)
-        slots.exchange_rows(count, distinct.lists, views.address, address(kept), False)
-        gave_up = self._pool(views.address, views.dtypes, False)
-        slots.exchange_rows(count, distinct.lists, views.address, address(kept), True)
-        return not gave_up
+        return not self._pool(views.address, views.dtypes, False)
 
     @profiled("read and pool")
     def _pool(

@@ -1,12 +1,14 @@
 """Runs a server in a process of its own, which ends once it is neither owned nor in use.
 
 The owner writes one line of JSON settings to the child's stdin and keeps that pipe open. The child
-answers with one line on stdout: its address, or an error. One more byte releases it, and so does
+answers with one line on stdout: its address, or an error. An empty line releases it, and so does
 the end of the pipe, which tells the child's guard (`server_guard.py`) that the owner has gone.
+Any other line is JSON for the server's `hear_owner`.
 """
 
 import contextlib
 import importlib
+import io
 import json
 import os
 import resource
@@ -64,10 +66,17 @@ class ServerProcess:
 
     def release(self) -> None:
         """Lets the server end as soon as nobody uses it."""
+        self._write_line("")
+
+    def tell(self, text: str) -> None:
+        """Unlike a request, this can only have come from the owner."""
+        self._write_line(json.dumps(text))
+
+    def _write_line(self, line: str) -> None:
         assert self._process.stdin
         # The pipe is closed in a forked child, and once the server has ended.
         with contextlib.suppress(OSError, ValueError):
-            self._process.stdin.write(b"\n")
+            self._process.stdin.write(line.encode() + b"\n")
 
     def stop(self) -> None:
         """Ends the server now, in use or not, and waits for that."""
@@ -162,7 +171,8 @@ def serve_owner(module: str) -> None:
 
 
 def _serve(module: str, to_guard: int) -> None:
-    settings = json.loads(sys.stdin.readline())
+    pipe = io.FileIO(sys.stdin.fileno(), closefd=False)  # a buffer would hide lines from the poll
+    settings = json.loads(pipe.readline())
     make_service = importlib.import_module(f"{_ROOT_PACKAGE}.{module}").make_service
     try:
         server = make_service(*settings)
@@ -173,14 +183,21 @@ def _serve(module: str, to_guard: int) -> None:
     os.write(to_guard, b"%d" % parse_address(service.address)[1])
 
     def stop_when_unused() -> None:
-        service.unwatch(sys.stdin.fileno())
         if server.in_use():
             service.call_later(_USE_CHECK_SECONDS, stop_when_unused)
         else:
             service.stop()
 
-    # Readable again only once the owner has released this server or died.
-    service.watch(sys.stdin.fileno(), stop_when_unused)
+    def read_line() -> None:
+        line = pipe.readline()
+        if not line:
+            service.unwatch(pipe.fileno())
+        if line.strip():
+            server.hear_owner(json.loads(line))
+        else:
+            stop_when_unused()
+
+    service.watch(pipe.fileno(), read_line)
     prepare_process(service)
     _answer_owner({"address": service.address})
     service.run()

@@ -23,14 +23,14 @@ def open_job_store(job: Job) -> None:
     named = os.environ.get("SPARSELOOM_STORE", "").replace(",", " ").split()
     if not named and job.member is None:
         return
-    _catalog = RemoteCatalog(_connect(job, named))
+    _catalog = _connect(job, named)
     job.on_leaving.append(partial(_leave, swap_default_catalog(_catalog)))
 
 
-def _connect(job: Job, named: list[str]) -> Cluster:
+def _connect(job: Job, named: list[str]) -> RemoteCatalog:
     member = job.member
     if named or member is None:
-        return Cluster(named, None, "auto", job.timeout, False)
+        return RemoteCatalog(Cluster(named, None, "auto", job.timeout, False))
     server, token = None, job.server.token
     if member.hosts.index(member.hosts[job.rank]) == job.rank:
         host = address_towards(job.server_ip)
@@ -43,7 +43,7 @@ def _connect(job: Job, named: list[str]) -> Cluster:
     finally:
         if server is not None:
             server.release()  # it now lives for as long as it has clients
-    return cluster
+    return RemoteCatalog(cluster, server)
 
 
 def _leave(earlier: Catalog, normally: bool) -> None:

@@ -52,6 +52,8 @@ def share_tables(paths: Mapping[Table, str]) -> None:
     if not private:
         return
     copies: list[RemoteTable] = []
+    for table in private:
+        catalog.allow_folder(table._handle.backend.read_options())
 
     def upload() -> list[str]:
         copies.extend(copy_to(catalog, path, table) for table, path in private.items())

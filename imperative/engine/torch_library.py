@@ -97,7 +97,8 @@ class _TorchOpsInterpreter:
     def apply(self, op: OpDef, inputs: Tensors) -> Tensors:
         trait = trait_of(op)
         if _must_lower(trait):
-            return trait.lower(op, inputs)
+            with use_interpreter(self):
+                return trait.lower(op, inputs)
         return self._call(_APPLY_ORDERED if _may_have_effects(trait) else _APPLY, op, inputs)
 
     def emit(self, op: OpDef, inputs: Tensors) -> Tensors:

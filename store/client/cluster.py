@@ -34,7 +34,7 @@ class Cluster:
         read_only: bool,
     ) -> None:
         check_int("the number of addresses", len(addresses), 1, MAX_SHARDS)
-        self.read_only = read_only
+        self.read_only, self.timeout = read_only, timeout
         self.shards: list[ServerShard] = []
         # A finalizer must not block, so its request waits here until another one is sent.
         self.deferred: deque[tuple[str, Fields]] = deque()

@@ -6,6 +6,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Sequence
 
+from ...comm.rpc.server_process import ServerProcess
 from ...comm.rpc.wire import Fields
 from ...core.errors import InvalidArgumentError
 from ...core.native.arrays import Block
@@ -21,6 +22,7 @@ from .remote_table import RemoteTable
 
 # A step that is under way reaches every shard within this.
 _STEP_SECONDS = 0.2
+_FOLDER_POLL_SECONDS = 0.02
 
 
 def find_other_parts(cluster: Cluster, first: Fields) -> list[Fields]:
@@ -61,9 +63,14 @@ class RemoteCatalog(Catalog):
 
     is_served = True
 
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: Cluster, own_server: ServerProcess | None = None) -> None:
         super().__init__()
-        self.cluster = cluster
+        self.cluster, self._own_server = cluster, own_server
+
+    def allow_folder(self, options: TableOptions) -> None:
+        """Let the server that this process has started keep such a table's files."""
+        if self._own_server is not None and isinstance(options.disk, str):
+            self._own_server.tell(options.disk)
 
     def create(
         self, name: str, options: TableOptions, optimizer: OptimizerSettings, exist_ok: bool
@@ -152,6 +159,7 @@ class RemoteCatalog(Catalog):
         cluster = self.cluster
         cluster.require_writable()
         cluster.send_deferred()
+        self.allow_folder(options)
 
         def message(number: int, uid: str) -> tuple[Shard, Message]:
             shard = cluster.shards[number]
@@ -161,12 +169,24 @@ class RemoteCatalog(Catalog):
             life = {"exist_ok": bool(exist_ok), "holder": shard.owner() if held else ""}
             return shard, ("create", {**fields, **place, **life}, ())
 
-        ((first, _),) = Exchange([message(0, f"{secrets.token_hex(8)}:{name}")]).replies()
+        def created(numbers: range, uid: str) -> list[Fields]:
+            deadline = time.monotonic() + cluster.timeout
+            while time.monotonic() < deadline:
+                replies = Exchange([message(number, uid) for number in numbers]).replies()
+                if all("uid" in fields for fields, _ in replies):
+                    return [fields for fields, _ in replies]
+                time.sleep(_FOLDER_POLL_SECONDS)
+            raise InvalidArgumentError(
+                f"a job's server opens only the folders of its host's first rank, and one has not "
+                f"named {options.disk} in {cluster.timeout:g} s; create table {name!r} on every "
+                "rank, with exist_ok=True"
+            )
+
+        (first,) = created(range(1), f"{secrets.token_hex(8)}:{name}")
         if first["stats"]["steps"] or first["stats"]["rows"]:
             # The table was in use, so a shard that lacks it has lost its part. Do not hide that.
             return [first, *find_other_parts(cluster, first)]
-        others = Exchange([message(n, first["uid"]) for n in range(1, len(cluster.shards))])
-        return [first, *(fields for fields, _ in others.replies())]
+        return [first, *created(range(1, len(cluster.shards)), first["uid"])]
 
     def _held(self, descriptions: list[Fields]) -> RemoteTable:
         table = RemoteTable(self.cluster, descriptions)

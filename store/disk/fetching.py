@@ -11,7 +11,7 @@ from ...core.process.locks import Lockable
 from ...core.profiling import profiled
 from ..kernels.disk import slots
 from ..kernels.disk.slots import PREFETCH, WRITE
-from ..kernels.disk.tier import ON_DISK
+from ..kernels.tier import ON_DISK
 from ..local.row_access import find
 from ..local.storage import Storage
 from .reads import Reads

@@ -6,8 +6,8 @@ import numpy as np
 
 from ...core.errors import DiskError
 from ...core.native.arrays import Block, Packed, Words, address, aligned_bytes
-from ..kernels.disk import tier as words
-from ..kernels.disk.tier import (
+from ..kernels import tier as words
+from ..kernels.tier import (
     DESCRIPTOR,
     GENERATION,
     HAS_STATE,

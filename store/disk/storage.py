@@ -1,4 +1,4 @@
-"""A storage with only some rows in memory. `kernels/disk/tier.py` describes what is in it."""
+"""A storage with only some rows in memory. `kernels/tier.py` describes what is in it."""
 
 import contextlib
 import threading
@@ -14,8 +14,8 @@ from ...core.memory.headroom import require_memory
 from ...core.native.arrays import Floats, Words, address, packed
 from ..contents import ROW_DTYPES, widened
 from ..kernels import layout
+from ..kernels import tier as words
 from ..kernels.disk import hooks, reading, slots
-from ..kernels.disk import tier as words
 from ..local.row_access import find
 from ..local.storage import Plane, Storage, segments_for
 from ..options import TableOptions
@@ -37,8 +37,7 @@ class TieredStorage(Storage):
 
     def __init__(self, options: TableOptions, state_width: int, shard: tuple[int, int]) -> None:
         assert isinstance(options.disk, str) and options.memory_rows is not None
-        own_hooks = hooks.find, hooks.find_all, hooks.insert, hooks.remove, hooks.start_row
-        self.tier = packed([each() for each in own_hooks] + [0] * (words.TIER_WORDS - layout.HOOKS))
+        self.tier = packed([each() for each in hooks.ALL] + [0] * (words.TIER_WORDS - layout.HOOKS))
         self.tier[words.FREE_SLOT] = words.NONE
         # No other process maps it.
         super().__init__(options, state_width, allocate, shard, self.tier)

@@ -22,8 +22,8 @@ from ...core.native.jit import called, inlined, kernel
 from . import bags as batch
 from .bags import end_feature, first_feature, id_span, table_of
 from .hashing import mix
-from .index import find_all, find_fetched, spills_often
-from .layout import INDEX, INDEX_BITS, LINE_BYTES, STORAGE, stable_sequence
+from .index import confirm, find_all, find_fetched, places_of, spills_often
+from .layout import LINE_BYTES, STORAGE, TIER, stable_sequence
 
 # A list of distinct ids, in int64 words. ROWS has their row numbers, of which ABSENT_IDS are
 # ABSENT, for as long as the table is the storage FOUND_IN with the sequence FOUND_AT. Otherwise
@@ -109,9 +109,9 @@ def mark_ids(
     unique, keys, hashes = field(own, IDS) - 8, stack_words(), stack_words()
     is_padded = bags != 0 and field(bags, batch.IS_PADDED) != 0
     padding = field(bags, batch.PADDING_ID) if is_padded else 0
-    index, index_bits = (field(view, INDEX), field(view, INDEX_BITS)) if view else (hashed, 1)
-    is_crowded = view != 0 and spills_often(view) != 0
-    known = located = field(own, COUNT)
+    index, places, place_bits = places_of(view) if view else (hashed, 0, 0)
+    is_crowded = view != 0 and field(view, TIER) == 0 and spills_often(view) != 0
+    known = located = first = field(own, COUNT)
     start = 0
     while start < count:
         size, before = min(_BLOCK_IDS, count - start), known
@@ -138,10 +138,10 @@ def mark_ids(
             store_u32(hashed + 4 * place, number)
             store_u32(marks + 4 * (start + i), 2 * number + (entry == 0))
             known += entry == 0
-            bucket = shift_right(field(hashes, i), 64 - index_bits) & (0 - (entry == 0))
-            prefetch(index + LINE_BYTES * bucket)
+            home = shift_right(shift_right(field(hashes, i), 33) * places, 31) & (0 - (entry == 0))
+            prefetch(index + (home << place_bits))
             if is_crowded:
-                prefetch(index + LINE_BYTES * (bucket + 1))
+                prefetch(index + (home << place_bits) + LINE_BYTES)
         start += size
         if view:
             ready = before if start < count else known
@@ -151,6 +151,9 @@ def mark_ids(
             set_field(own, ABSENT_IDS, field(own, ABSENT_IDS) + absent)
             located = ready
     set_field(own, COUNT, known)
+    if view:
+        absent = confirm(view, unique + 8 + 8 * first, known - first, field(own, ROWS) + 8 * first)
+        set_field(own, ABSENT_IDS, field(own, ABSENT_IDS) + absent)
 
 
 @emitted

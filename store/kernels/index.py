@@ -21,6 +21,7 @@ from ...core.native.intrinsics import (
     store_word,
 )
 from ...core.native.jit import called, inlined, kernel
+from . import tier
 from .hashing import mix
 from .layout import (
     ABSENT,
@@ -28,8 +29,10 @@ from .layout import (
     BUCKET_ENTRIES,
     BUCKET_ROWS,
     CAPACITY,
+    CONFIRM,
     FIND,
     FIND_ALL,
+    GUESS,
     HEADER,
     INDEX,
     INDEX_BITS,
@@ -122,9 +125,9 @@ def find_all(view: int, ids: int, id_stride: int, count: int, rows: int) -> int:
 
 @inlined
 def find_fetched(view: int, ids: int, count: int, rows: int) -> int:
-    """`find_all` for ids whose buckets have been prefetched."""
+    """`find_all` for ids whose buckets have been prefetched. `confirm` must follow."""
     if field(view, TIER):
-        return int(run(field(field(view, TIER), FIND_ALL), view, ids, 8, count, rows))
+        return int(run(field(field(view, TIER), GUESS), view, ids, count, rows))
     index, bits, capacity = field(view, INDEX), field(view, INDEX_BITS), field(view, CAPACITY)
     absent = 0
     for i in range(count):
@@ -133,6 +136,23 @@ def find_fetched(view: int, ids: int, count: int, rows: int) -> int:
         set_field(rows, i, row)
         absent += row == ABSENT
     return absent
+
+
+@inlined
+def confirm(view: int, ids: int, count: int, rows: int) -> int:
+    """The index of a table on disk has no whole ids, so its answers are checked against the tags,
+    once those have arrived. Returns the absent ids that `find_fetched` has not counted."""
+    if field(view, TIER):
+        return int(run(field(field(view, TIER), CONFIRM), view, ids, count, rows))
+    return 0
+
+
+@inlined
+def places_of(view: int) -> tuple[int, int, int]:
+    """For prefetching: where the index lies, its number of places, and log2 of their size."""
+    if field(view, TIER):
+        return field(field(view, TIER), tier.INDEX), field(field(view, TIER), tier.INDEX_SLOTS), 2
+    return field(view, INDEX), 1 << field(view, INDEX_BITS), 6
 
 
 @inlined

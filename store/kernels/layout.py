@@ -64,9 +64,9 @@ INITIALISE, WIDEN, NARROW = range(SHARED_WORDS, SHARED_WORDS + 3)
 # A mapped table has no index and no planes. This word leads to its rows; see `layers`.
 LAYERS = SHARED_WORDS + 3
 # A table on disk has an index of its own. This word leads to the addresses of these hooks, and on
-# to what `disk/tier.py` describes.
+# to what `tier.py` describes.
 TIER, VIEW_WORDS = range(SHARED_WORDS + 4, SHARED_WORDS + 6)
-FIND, FIND_ALL, INSERT, REMOVE, START_ROW, HOOKS = range(6)
+FIND, FIND_ALL, GUESS, CONFIRM, INSERT, REMOVE, START_ROW, HOOKS = range(8)
 # Only the writer's view goes on. A table with a limit has a shortlist, which `eviction` describes.
 ADMIT_AFTER, SHORTLIST, HEAP_ENTRIES, MAX_ROWS, BY_USES = range(VIEW_WORDS, VIEW_WORDS + 5)
 # While the index grows: the larger one, and the address of its progress. See `index`.

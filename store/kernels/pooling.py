@@ -19,8 +19,10 @@ from .bags import MAX, SUM, divisor, id_span, table_of
 from .distinct import PADDING, marks_of, place_in_list
 from .index import find_all, prefetch_bucket
 from .lanes import Bits, Floats, Part, blocks, parts
-from .layout import ABSENT, DTYPE, FLOAT32, INITIALISE, LAYERS, WEIGHTS, record
+from .layout import ABSENT, DTYPE, FLOAT32, INITIALISE, LAYERS, TIER, WEIGHTS, record
 from .row_formats import Row, lookahead, prefetch_row, row_bytes
+from .rows import slot_of
+from .tier import read_place
 
 # A task that would need more for the first values of absent ids gives up, and sets this word of
 # the cursor. Its caller then starts from the distinct ids.
@@ -142,7 +144,7 @@ def _to_addresses(
             set_field(rows, i, spare + (new + 1) * size)
             new += 1
         elif not field(view, LAYERS):
-            set_field(rows, i, record(view, WEIGHTS, row))
+            set_field(rows, i, record(view, WEIGHTS, slot_of(view, row)))
     run(field(view, INITIALISE), view, new, keys, targets, False)
 
 
@@ -233,6 +235,10 @@ def pool(
                 set_field(rows, i, spare if id_mark == PADDING else row)
         elif absent or not is_plain:
             _to_addresses(source, bags, ids, step, count, rows, spare, absent)
+        elif lists and field(source, TIER):
+            for i in range(count):
+                row = field(found, place_in_list(load_u32(own_marks + 4 * i)))
+                set_field(rows, i, record(source, WEIGHTS, read_place(source, row)))
         elif lists:
             for i in range(count):
                 row = field(found, place_in_list(load_u32(own_marks + 4 * i)))

@@ -82,9 +82,9 @@ class _Create(_Open):
 class Directory:
     def __init__(self, memory: Allocator) -> None:
         self.memory = memory
-        # Where tables on disk go. Only a job's own server takes the folders that its ranks name.
+        # Where tables on disk may go. A client's word alone opens no folder.
         self.disk_folder: str | None = None
-        self.takes_folders = False
+        self.owners_folders: set[str] | None = None
         self._lock = threading.RLock()
         self._entries: dict[str, Entry] = {}
         self._named: dict[str, Entry] = {}
@@ -111,12 +111,12 @@ class Directory:
 
     def with_folder(self, options: TableOptions, is_moved: bool) -> TableOptions:
         """A module's table `is_moved` here from a rank, whose folder it leaves behind."""
-        if options.disk is None or (self.takes_folders and options.disk is not True):
+        if options.disk is None or options.disk in (self.owners_folders or ()):
             return options
         if self.disk_folder is None:
             raise InvalidArgumentError(
                 "in a job's own store, disk must name a folder"
-                if self.takes_folders
+                if self.owners_folders is not None
                 else "this server keeps no tables on disk; start it with --disk-dir"
             )
         if options.disk is not True and not is_moved:
@@ -147,6 +147,9 @@ class Directory:
         asked = parse(request, _Create)
         name, uid, placement, holder = asked.name, asked.uid, asked.placement, asked.holder
         options = options_from(asked.options)
+        folder, allowed = options[0].disk, self.owners_folders
+        if isinstance(folder, str) and allowed is not None and folder not in allowed:
+            return request.reply()  # the client asks again, since the owner may yet name it
         with self._lock:
             if self.placement not in (None, placement):
                 raise InvalidArgumentError("this server has become a shard of another list")

@@ -183,8 +183,15 @@ def _resident_bytes() -> int | None:
     return next((1024 * int(line.split()[1]) for line in lines if line.startswith("VmRSS")), None)
 
 
-def make_service(host: str, port: int, token: str | None) -> TableServer:
-    """A job's own server. Only its ranks have the token, and they can write wherever it can."""
-    server = TableServer(host, port, token)
-    server._directory.takes_folders = bool(token)
-    return server
+class _OwnedServer(TableServer):
+    """A job's server, whose folders are those that the rank that started it names."""
+
+    def __init__(self, host: str, port: int, token: str | None) -> None:
+        super().__init__(host, port, token)
+        self._folders = self._directory.owners_folders = set()
+
+    def hear_owner(self, folder: str) -> None:
+        self._folders.add(folder)
+
+
+make_service = _OwnedServer

@@ -64,7 +64,16 @@ def connect(servers, kind, **options):
     addresses, here = [server.address for server in servers[:count]], shards.host_identity()
     hosts = ["elsewhere", here, "elsewhere"] if kind == "mixed" else [here] * count
     with mock.patch.object(shards, "host_identity", side_effect=hosts):
-        return sl.connect(addresses, token=TOKEN, transport=transport, **{"timeout": 60, **options})
+        store = sl.connect(
+            addresses, token=TOKEN, transport=transport, **{"timeout": 60, **options}
+        )
+
+    def allow_folder(options):  # as each host's first rank would
+        for server in servers[:count] if isinstance(options.disk, str) else ():
+            server.tell(options.disk)
+
+    store._catalog.allow_folder = allow_folder
+    return store
 
 
 def status(server):

@@ -26,8 +26,7 @@ from ..layout import (
     USED_ROWS,
     record,
 )
-from .slots import free_slot, take_slot
-from .tier import (
+from ..tier import (
     INDEX,
     INDEX_MASK,
     INDEX_SLOTS,
@@ -38,6 +37,7 @@ from .tier import (
     owner_of,
     read_place,
 )
+from .slots import free_slot, take_slot
 
 
 @emitted
@@ -78,28 +78,54 @@ def find(view: int, key: int) -> int:
     return _find(view, key)
 
 
+@called
+def _guess(view: int, ids: int, stride: int, count: int, rows: int) -> None:
+    """The first row whose entry has the id's bits. Its tag sets out for the cache."""
+    tier = field(view, TIER)
+    index, slots, mask = field(tier, INDEX), field(tier, INDEX_SLOTS), field(tier, INDEX_MASK)
+    for i in range(count):
+        hashed = mix(load_word(ids + i * stride))
+        entry = home_slot(index, slots, hashed)
+        if entry <= index + 4 * (slots - WINDOW):
+            entry = first_candidate(entry, tag_bits(hashed, mask), mask)
+        set_field(rows, i, (load_u32(entry) & mask) - 1)
+        prefetch(record(view, TAGS, max(field(rows, i), 0)))
+
+
+@called
+def _confirm(view: int, ids: int, stride: int, count: int, rows: int) -> int:
+    """Correct the guesses, and count the absent ids."""
+    absent = 0
+    for i in range(count):
+        key = load_word(ids + i * stride)
+        if field(rows, i) != ABSENT and _id_of(view, field(rows, i)) != key:
+            set_field(rows, i, _find(view, key))
+        absent += field(rows, i) == ABSENT
+    return absent
+
+
 @hook
 def find_all(view: int, ids: int, stride: int, count: int, rows: int) -> int:
-    tier, absent, start = field(view, TIER), 0, 0
-    index, slots, mask = field(tier, INDEX), field(tier, INDEX_SLOTS), field(tier, INDEX_MASK)
+    absent = start = 0
     while start < count:
-        stop = min(start + STACK_WORDS, count)
-        for i in range(start, stop):
-            set_field(rows, i, mix(load_word(ids + i * stride)))
-            prefetch(home_slot(index, slots, field(rows, i)))
-        for i in range(start, stop):
-            entry = home_slot(index, slots, field(rows, i))
-            if entry <= index + 4 * (slots - WINDOW):
-                entry = first_candidate(entry, tag_bits(field(rows, i), mask), mask)
-            set_field(rows, i, (load_u32(entry) & mask) - 1)
-            prefetch(record(view, TAGS, max(field(rows, i), 0)))
-        for i in range(start, stop):
-            key = load_word(ids + i * stride)
-            if field(rows, i) != ABSENT and _id_of(view, field(rows, i)) != key:
-                set_field(rows, i, _find(view, key))
-            absent += field(rows, i) == ABSENT
-        start = stop
+        size, own = min(STACK_WORDS, count - start), ids + start * stride
+        for i in range(size):
+            prefetch(_home(field(view, TIER), load_word(own + i * stride)))
+        _guess(view, own, stride, size, rows + 8 * start)
+        absent += _confirm(view, own, stride, size, rows + 8 * start)
+        start += size
     return absent
+
+
+@hook
+def guess(view: int, ids: int, count: int, rows: int) -> int:
+    _guess(view, ids, 8, count, rows)
+    return 0
+
+
+@hook
+def confirm(view: int, ids: int, count: int, rows: int) -> int:
+    return _confirm(view, ids, 8, count, rows)
 
 
 @hook
@@ -140,6 +166,10 @@ def start_row(view: int, row: int) -> int:
     if field(view, STATE_WIDTH):
         zero_bytes(record(view, STATE, slot), 4 * field(view, STATE_WIDTH))
     return slot
+
+
+# In the order of `layout.FIND` and the names after it.
+ALL = find, find_all, guess, confirm, insert, remove, start_row
 
 
 @kernel

@@ -20,7 +20,7 @@ from ....core.native.intrinsics import (
 from ....core.native.jit import kernel
 from ..copying import is_changed
 from ..layout import HEADER, TAG_VERSION, TAGS, TIER, USED_ROWS, record
-from .tier import (
+from ..tier import (
     BUFFER,
     DESCRIPTOR,
     EXTENT_BITS,

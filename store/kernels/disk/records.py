@@ -15,7 +15,7 @@ from ....core.native.intrinsics import (
 from ....core.native.jit import called, inlined
 from ..hashing import mix, wrapping_multiply
 from ..layout import STATE_WIDTH, TAGS, TIER, WEIGHTS, record
-from .tier import (
+from ..tier import (
     BUFFER,
     EXTENT_BITS,
     FILLED,

@@ -3,10 +3,8 @@
 from ....core.native.arrays import Words
 from ....core.native.intrinsics import field, load_u32, prefetch, set_field, store_u32
 from ....core.native.jit import called, inlined, kernel
-from .. import distinct
 from ..layout import HEADER, LOOKAHEAD, STATE, TAG_VERSION, TAGS, TIER, USED_ROWS, WEIGHTS, record
-from .records import append, copy_row, is_full, is_intact, row_in, state_in
-from .tier import (
+from ..tier import (
     EXTENT_BITS,
     FREE_SLOT,
     HAND,
@@ -26,6 +24,7 @@ from .tier import (
     place_of,
     read_place,
 )
+from .records import append, copy_row, is_full, is_intact, row_in, state_in
 
 # Why a call needs its rows. Only lookups add credit, so that a step counts once.
 PREFETCH, READ, WRITE = range(3)
@@ -240,22 +239,3 @@ def relocate(view: int, first: int, content: int, start: int) -> int:
             store_u32(place_of(view, row), ON_DISK + number)
             count_record(tier, first + i, -1)
     return -1
-
-
-@kernel
-def exchange_rows(tables: int, lists: int, views: int, kept: int, restores: bool) -> None:
-    """Put slots in the place of the row numbers in lists of distinct ids, or put those back.
-
-    `kept` has room for all of them.
-    """
-    for table in range(tables):
-        own, view = field(lists, table), field(views, table)
-        rows = field(own, distinct.ROWS)
-        for i in range(field(own, distinct.COUNT) if field(view, TIER) else 0):
-            if restores:
-                set_field(rows, i, field(kept, i))
-            else:
-                set_field(kept, i, field(rows, i))
-                if field(rows, i) >= 0:
-                    set_field(rows, i, read_place(view, field(rows, i)))
-        kept += 8 * field(own, distinct.COUNT)

@@ -43,7 +43,7 @@ def new_client(store, request):
     kind = request.node.callspec.params["store"]
 
     def make(**options):
-        if kind == "embedded":
+        if kind.endswith("embedded"):
             return sl.KVStore(store)
         other = table_servers.connect(request.getfixturevalue("three_servers"), kind, **options)
         request.addfinalizer(other.close)

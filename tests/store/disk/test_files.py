@@ -241,3 +241,19 @@ def test_bad_options(options, message):
 def test_a_folder_that_cannot_be_made_is_reported_at_once():
     with pytest.raises(sl.DiskError, match=f"cannot create {Path(files.__file__)}"):
         sl.Embedding(2, disk=files.__file__, memory_rows=5)
+
+
+def name_folders(folder):
+    store, tier = sl.current_store(), {"disk": folder / "both", "memory_rows": 2}
+    table = store.create_table("both", 4, exist_ok=True, **tier)
+    if sl.get_rank() == 1:
+        store._catalog.cluster.timeout = 0.2
+        with pytest.raises(sl.InvalidArgumentError, match="on every rank"):
+            store.create_table("one", 4, disk=folder / "one", memory_rows=2)
+    sl.group_barrier()
+    return table.stats()["disk"]["bytes"]
+
+
+def test_a_job_s_server_opens_only_folders_that_its_own_rank_names(tmp_path):
+    assert min(sl.launch(name_folders, 2, (tmp_path,))) > 0
+    assert [each.name for each in tmp_path.iterdir()] == ["both"]

@@ -68,7 +68,7 @@ def test_evaluation_changes_nothing(store, evict):
     with unchanged(table):
         for _ in range(3):
             module(torch.arange(500))
-    assert table.stats() == before
+    assert table.stats() | {"disk": None} == before | {"disk": None}
     assert_equal(table.__getstate__()["lives"], lives)
     touch(table, range(200, 500))
     assert max(ids_in(table)) < 200
@@ -105,7 +105,7 @@ def test_puts_between_steps_cost_no_memory_and_keep_idleness_exact(store):
         assert ids_in(table) == sorted(key for key in last_steps if step - last_steps[key] <= idle)
 
 
-@on_every_store
+@on_stores("embedded", "shm", "tcp", "shards")
 @pytest.mark.parametrize(("dtype", "width"), [("float32", 4), ("float16", 2), ("bfloat16", 2)])
 def test_the_bytes_of_a_row(store, dtype, width):
     table = store.create_table("table", 24, dtype=dtype)

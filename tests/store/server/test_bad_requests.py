@@ -115,6 +115,7 @@ def good_requests(placement, session, load=LOADS[0]):
         "set_counts": (table, [ids, ids]),
         "weights": ({**table, "power": 0.5}, [ids]),
         "draw": ({**table, "power": 0.0, "total": 3}, [ids]),
+        "prefetch": ({"uids": [table["uid"]], "counts": [3]}, [ids]),
         "topk": (
             {**table, "k": 2, "metric": "l2", "queries": 3},
             [rows, ids, np.arange(4).tobytes()],

@@ -1,10 +1,10 @@
 """A table on disk, to the byte. Only the holder of the table's lock reads or writes any of it.
 
-Every row keeps its number, tag, usage and count in memory, as `../layout.py` describes. The planes
+Every row keeps its number, tag, usage and count in memory, as `layout.py` describes. The planes
 of weights and state are numbered by slot instead, and the tag's last uint32 is the row's place:
 its slot, or `ON_DISK` plus the number of its record.
 
-The index is an array of uint32 with linear probing, as in `../layers.py`. Its entries are rows.
+The index is an array of uint32 with linear probing, as in `layers.py`. Its entries are rows.
 
 An owner is 16 bytes for each slot, uint32 each:
     0   the row, or NONE if the slot is free
@@ -18,9 +18,9 @@ checksum of those, of the row's id and of the extent's generation. The open exte
 An extent is free for its next generation once none of its records is live.
 """
 
-from ....core.native.emitting import emitted
-from ....core.native.intrinsics import field, load_u32, set_field
-from ..layout import HOOKS, TAG_STATE, TAGS, TIER, record
+from ...core.native.emitting import emitted
+from ...core.native.intrinsics import field, load_u32, set_field
+from .layout import HOOKS, TAG_STATE, TAGS, TIER, record
 
 # What a view's TIER leads to, in int64 words, after the addresses of its hooks.
 INDEX, INDEX_SLOTS, INDEX_MASK = range(HOOKS, HOOKS + 3)
