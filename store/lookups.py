@@ -217,7 +217,7 @@ class _Lookup:
         counts, wanted = distinct.found_counts(), []
         for n in readers.tiered:
             storage = readers.tables[n].storage  # type: ignore[attr-defined]
-            if not len(storage) == storage.resident <= storage.memory_rows:
+            if not storage.needs_nothing(0):
                 wanted.append((storage, distinct.rows_of(n)))
             else:
                 storage.hits += counts[n]

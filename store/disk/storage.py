@@ -131,8 +131,9 @@ class TieredStorage(Storage):
 
     def needs_nothing(self, new_rows: int) -> bool:
         """Whether all rows are in memory, with no record to drop, and so many more will fit."""
-        rows = self.resident + new_rows + self.room[layout.PROMISED]
-        return not self.tier[words.LIVE_RECORDS] and rows <= min(self.memory_rows, self._slot_room)
+        tier = self.tier
+        rows = tier[words.RESIDENT] + new_rows + self.room[layout.PROMISED]
+        return not tier[words.LIVE_RECORDS] and self._slot_room >= rows <= self.memory_rows
 
     def make_room(self, incoming: int, purpose: int, may_write: bool = True) -> None:
         """For so many more rows. Only stamped ones may take it beyond `memory_rows`."""

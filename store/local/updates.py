@@ -149,7 +149,8 @@ class UpdatePlan:
             for storage, gradient in pairs
             if gradient.recorded and not storage.needs_nothing(gradient.absent_ids)
         ]
-        bring(wanted, WRITE, may_write)
+        if wanted:
+            bring(wanted, WRITE, may_write)
 
     def _make_room(self) -> None:
         growing = [

@@ -8,6 +8,7 @@ from ..tier import (
     EXTENT_BITS,
     FREE_SLOT,
     HAND,
+    IS_SHUFFLED,
     LIVE,
     NONE,
     ON_DISK,
@@ -45,6 +46,8 @@ def take_slot(view: int, row: int, number: int, credit: int) -> int:
         set_field(tier, USED_SLOTS, slot + 1)
     else:
         set_field(tier, FREE_SLOT, load_u32(owner_of(view, slot) + OWNER_RECORD))
+    if slot != row:
+        set_field(tier, IS_SHUFFLED, 1)
     owner = owner_of(view, slot)
     store_u32(owner, row)
     store_u32(owner + OWNER_RECORD, number)
