@@ -107,8 +107,8 @@ def larger_than_memory(folder: str, rows: int, warming: int) -> None:
     def some(count: int) -> Iterator[torch.Tensor]:
         return iter([next(batches) for _ in range(count)])
 
-    def peak() -> float:
-        return (status_bytes("VmHWM") - idle) / (TABLES * rows * ROW_BYTES)
+    def peak() -> str:
+        return f"{(status_bytes('VmHWM') - idle) / (TABLES * rows * ROW_BYTES):.3f}"
 
     batches, grad = zipf_batches(rows), torch.randn(BATCH, TABLES, DIM)
     small = Tables(1000, disk=folder, memory_rows=100)  # loads the kernels and the tracer
@@ -188,7 +188,7 @@ def rewritten(folder: str, rows: int = 1_000_000) -> None:
 def main(rows: int = 40_000_000 // TABLES, warming: int = 320) -> None:
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
-        larger_than_memory(folder, rows, warming)
-        print()
         all_rows_fit(folder)
         rewritten(folder)
+        print()
+        larger_than_memory(folder, rows, warming)

@@ -21,6 +21,8 @@ T = TypeVar("T")
 Ids = list[tuple[Table, torch.Tensor]]
 
 _MOST_DEPTH = 64
+# One keeps the disk busy while the other makes room for its rows.
+_READERS = 2
 
 
 def prefetch(
@@ -30,7 +32,7 @@ def prefetch(
     ids: Callable[[T], Any] | None = None,
     depth: int = 2,
 ) -> Generator[T, None, None]:
-    """Yield the batches in order, while a thread reads the rows of those to come from disk.
+    """Yield the batches in order, while threads read the rows of those to come from disk.
 
     It is a hint, which changes no result and is right for every kind of table.
 
@@ -42,7 +44,7 @@ def prefetch(
         depth: How many batches it takes ahead of the present one.
 
     Returns:
-        A generator. Its thread ends with it, also after a `break` or an exception.
+        A generator. Its threads end with it, also after a `break` or an exception.
 
     Raises:
         InvalidArgumentError: An argument is unsuitable, or a batch is no input of the module.
@@ -66,7 +68,7 @@ def prefetch(
                 f"prefetch cannot find the ids in a batch: {error}. Pass ids=, a function that "
                 "gives the module's input"
             ) from error
-        # Copies, since the caller may change a batch while the thread reads it.
+        # Copies, since the caller may change a batch while a thread reads it.
         return [(table, own.clone()) for table, own in found if table._handle.backend.is_tiered]
 
     tables = [owner] if isinstance(owner, Table) else owner._tables_by_prefix().values()
@@ -95,11 +97,14 @@ def _ahead(
     waiting: deque[tuple[T, threading.Event]] = deque()
     failure: Exception | None = None
     is_closed = threading.Event()
-    reader = threading.Thread(
-        target=_read_rows, args=(jobs, is_closed), name="sparseloom-prefetch", daemon=True
-    )
+    settings: dict[str, Any] = {"name": "sparseloom-prefetch", "daemon": True}
+    readers = [
+        threading.Thread(target=_read_rows, args=(jobs, is_closed), **settings)
+        for _ in range(_READERS)
+    ]
     try:
-        reader.start()
+        for reader in readers:
+            reader.start()
         while waiting or failure is None:
             while failure is None and len(waiting) <= depth:
                 try:
@@ -116,9 +121,11 @@ def _ahead(
     finally:
         failure = None
         is_closed.set()
-        jobs.put(None)
-        if reader.is_alive() and reader is not threading.current_thread():
-            reader.join()
+        for _ in readers:
+            jobs.put(None)
+        for reader in readers:
+            if reader.is_alive() and reader is not threading.current_thread():
+                reader.join()
 
 
 def _read_rows(

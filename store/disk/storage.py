@@ -1,6 +1,7 @@
 """A storage with only some rows in memory. `kernels/tier.py` describes what is in it."""
 
 import contextlib
+import os
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -28,6 +29,9 @@ _FIRST_INDEX_LOAD, _HIGHEST_INDEX_LOAD = 0.55, 0.8
 # The share of dead records from which a thread compacts, and from which writers do it themselves.
 _TOLERATED_WASTE, _MOST_WASTE = 0.3, 0.6
 _SLOTS_WORTH_FREEING, _KEPT_ORDERS = 4096, 4
+# Tables that fill alike would all compact at once, and take the cores from training.
+_turns = [threading.Lock()]
+os.register_at_fork(after_in_child=lambda: _turns.__setitem__(0, threading.Lock()))
 
 
 class TieredStorage(Storage):
@@ -202,8 +206,10 @@ class TieredStorage(Storage):
         try:
             # The next write meets the same fault, and reports it.
             with contextlib.suppress(DiskError, MemoryError):
-                while self._compact(_TOLERATED_WASTE):
-                    pass
+                is_wasteful = True
+                while is_wasteful:
+                    with _turns[0]:
+                        is_wasteful = self._compact(_TOLERATED_WASTE)
         finally:
             self._compactor.release()
 
