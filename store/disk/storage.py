@@ -1,7 +1,6 @@
 """A storage with only some rows in memory. `kernels/tier.py` describes what is in it."""
 
 import contextlib
-import os
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +12,7 @@ from ...core.errors import DiskError
 from ...core.memory.allocator import HUGE_PAGE, advise, allocate
 from ...core.memory.headroom import require_memory
 from ...core.native.arrays import Floats, Words, address, packed
+from ...core.process.locks import fork_safe_lock
 from ..contents import ROW_DTYPES, widened
 from ..kernels import layout
 from ..kernels import tier as words
@@ -30,8 +30,7 @@ _FIRST_INDEX_LOAD, _HIGHEST_INDEX_LOAD = 0.55, 0.8
 _TOLERATED_WASTE, _MOST_WASTE = 0.3, 0.6
 _SLOTS_WORTH_FREEING, _KEPT_ORDERS = 4096, 4
 # Tables that fill alike would all compact at once, and take the cores from training.
-_turns = [threading.Lock()]
-os.register_at_fork(after_in_child=lambda: _turns.__setitem__(0, threading.Lock()))
+_TURN = fork_safe_lock()
 
 
 class TieredStorage(Storage):
@@ -208,7 +207,7 @@ class TieredStorage(Storage):
             with contextlib.suppress(DiskError, MemoryError):
                 is_wasteful = True
                 while is_wasteful:
-                    with _turns[0]:
+                    with _TURN:
                         is_wasteful = self._compact(_TOLERATED_WASTE)
         finally:
             self._compactor.release()
