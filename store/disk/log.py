@@ -41,7 +41,8 @@ class Log:
         reclaim(folder)
         # By the size of their records. The first is made now, so that a bad folder shows.
         self._files = {record_bytes: RowFile(folder)}
-        self._record_bytes, self._alignment = record_bytes, self._files[record_bytes].alignment
+        # The size of new records may change only after `seal`.
+        self.record_bytes, self._alignment = record_bytes, self._files[record_bytes].alignment
 
     @property
     def files(self) -> list[RowFile]:
@@ -73,14 +74,10 @@ class Log:
             self._files[extent[RECORD_BYTES]].write(self._buffer.data, int(extent[OFFSET]))
             tier[words.OPEN], tier[words.FILLED] = -1, self.records
 
-    def forget_state(self, record_bytes: int) -> None:
-        """After `seal`: all records' state reads as zeros, and new ones have this size."""
-        self.extents[:, HAS_STATE], self._record_bytes = 0, record_bytes
-
     def open_next(self) -> None:
         self._require_own()
         self.seal()
-        tier, size = self._tier, self._record_bytes
+        tier, size = self._tier, self.record_bytes
         if len(self._buffer) != self._extent_bytes(size):
             buffer = aligned_bytes(self._extent_bytes(size), PAGE)
             buffer[:] = 0
@@ -92,7 +89,7 @@ class Log:
         tier[words.OPEN], tier[words.FILLED] = number, 0
 
     def _add_extent(self) -> int:
-        size, most = self._record_bytes, words.ON_DISK >> self._bits
+        size, most = self.record_bytes, words.ON_DISK >> self._bits
         if size not in self._files:
             self._files[size] = RowFile(self._folder)
         file, is_unused = self._files[size], self.extents[:, RECORD_BYTES] == 0
@@ -128,7 +125,7 @@ class Log:
         is_free[self._tier[words.OPEN] :][: self._tier[words.OPEN] >= 0] = False
         for size, file in list(self._files.items()):
             is_own = self.extents[:, RECORD_BYTES] == size
-            if size != self._record_bytes and is_free[is_own].all() and len(self._files) > 1:
+            if size != self.record_bytes and is_free[is_own].all() and len(self._files) > 1:
                 self.extents[is_own, RECORD_BYTES] = 0
                 del self._files[size]
                 continue

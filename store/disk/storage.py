@@ -108,13 +108,22 @@ class TieredStorage(Storage):
         hooks.rebuild_index(self.view.address, address(self._indexes[-1]), size, mask)
         self._indexes, self._index_room = self._indexes[-1:], room
 
+    def reset_state(self, width: int) -> None:
+        log, before, size = self.log, self.view, self._record_bytes(width)
+        log.seal()
+        try:
+            super().reset_state(width)
+        finally:
+            # Without a call, at which Ctrl-C could leave records that do not fit the view.
+            if self.view is not before:
+                log.extents[:, words.HAS_STATE], log.record_bytes = 0, size
+
     def _new_state_plane(self, width: int) -> Plane:
-        self.log.seal()
         require_memory(4 * width * self.resident, "the optimizer's state")
         return Plane(4 * width).extended(len(self.view.weights.segments), allocate)
 
     def _clear_state(self, width: int) -> None:
-        self.log.forget_state(self._record_bytes(width))
+        """The tags hold none."""
 
     def begin_call(self, size: int) -> None:
         """Before a call stamps its rows, of which there are so many."""

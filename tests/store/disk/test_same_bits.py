@@ -1,6 +1,7 @@
 """A table on disk gives the bits of one in memory, whatever is done to both."""
 
 import copy
+import itertools
 import os
 import pickle
 import random
@@ -12,10 +13,12 @@ import table_servers
 import torch
 from checkpointed import load, save
 from helpers import EXTREME_IDS, OPTIMIZERS, assert_equal
+from step_model import fault_at, raising, takes_signals
 from training_job import Model, own_batches
 
 import sparseloom as sl
 from sparseloom.store.disk import files, reads
+from sparseloom.store.options import OptimizerSettings
 from sparseloom.store.transfer import sorted_rows
 
 
@@ -173,6 +176,26 @@ def test_threads_that_read_train_and_save_beside_compaction(tmp_path):
         reader.join()
     assert torn and not any(torn)
     assert_equal(table.lookup(torch.arange(3000))[:, 0], counts)
+
+
+def test_ctrl_c_anywhere_in_a_change_of_optimizer_keeps_the_rows(tmp_path):
+    ids, rows = torch.arange(100), torch.randn(100, 16)
+    for place in itertools.count():
+        table = sl.Store().create_table("t", 16, optimizer="adam", disk=tmp_path, memory_rows=9)
+        backend = table._handle.backend
+        table.update(ids, rows)
+        before = table.items()
+        try:
+            with fault_at(place, takes_signals, raising(KeyboardInterrupt)):
+                backend.configure(OptimizerSettings("adagrad"), reset_state=True)
+            break
+        except KeyboardInterrupt:
+            state = backend.optimizer_state().values
+            assert state.all() or not state.any()
+            table.put(*before, keep_state=True)
+            assert_equal(table.items(), before)
+            assert (backend.optimizer_state().values == state).all()
+    assert place > 20
 
 
 @pytest.mark.parametrize("dtype", [None, "int8"])
