@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from ...core.process.locks import fork_safe_lock
 from ..contents import ROW_DTYPES, widened
 from ..kernels import layout
 from ..kernels import tier as words
+from ..kernels.copying import EVERY_ROW
 from ..kernels.disk import hooks, reading, slots
 from ..local.row_access import find
 from ..local.storage import Plane, Storage, segments_for
@@ -28,7 +29,7 @@ from .reads import PAGE, Reads
 _FIRST_INDEX_LOAD, _HIGHEST_INDEX_LOAD = 0.55, 0.8
 # The share of dead records from which a thread compacts, and from which writers do it themselves.
 _TOLERATED_WASTE, _MOST_WASTE = 0.3, 0.6
-_SLOTS_WORTH_FREEING, _KEPT_ORDERS = 4096, 4
+_SLOTS_WORTH_FREEING, _KEPT_ORDERS, _READ_BYTES = 4096, 4, 16 << 20
 # Tables that fill alike would all compact at once, and take the cores from training.
 _TURN = fork_safe_lock()
 
@@ -284,21 +285,28 @@ class TieredStorage(Storage):
         self, since: int, moment: int, start: int, most: int
     ) -> tuple[Words, int | None]:
         """In the order of the disk, which is listed once for a `moment`. A position names that
-        list, and one whose list has gone starts again."""
+        list. A pass whose list has gone starts again by row number, which no other can disturb."""
         key = moment, since
+        if start and (key not in self._orders or self._orders[key][0] != start >> 32):
+            return super().changed_rows(since, moment, 0 if start >> 32 else start, most)
         if key not in self._orders:
             self._order_count = self._order_count % (1 << 20) + 1
             self._orders[key] = self._order_count, self._disk_order(since)
             if len(self._orders) > _KEPT_ORDERS:
                 del self._orders[next(iter(self._orders))]
-        serial, order = self._orders[key]
-        first = start & words.NONE if start >> 32 == serial else 0
+        (serial, order), first = self._orders[key], start & words.NONE
         rows = order[first : first + most].astype(np.int64)
         rows = rows[self.tags_of(rows)["version"] & 1 == 0]
         if first + most < len(order):
             return rows, serial << 32 | first + most
         del self._orders[key]
         return rows, None
+
+    def all_rows(self, size: int) -> Iterator[Words]:
+        order = self._disk_order(EVERY_ROW)
+        size *= max(_READ_BYTES // (4 * self.view.dim * size), 1)
+        for start in range(0, len(order), size):
+            yield order[start : start + size].astype(np.int64)
 
     def _disk_order(self, since: int) -> NDArray[np.uint32]:
         sizes = np.zeros(len(self.log.extents) + 1, np.int64)

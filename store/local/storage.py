@@ -512,6 +512,13 @@ class Storage:
         count = copying.list_changed(self.view.address, since, start, rows)
         return rows[:count], int(rows[-1]) + 1 if count == most else None
 
+    def all_rows(self, size: int) -> Iterator[Words]:
+        """In the order that is quickest to read, and in parts of `size` or a multiple of it."""
+        start: int | None = 0
+        while start is not None:
+            rows, start = self.changed_rows(copying.EVERY_ROW, self.sequence, start, size)
+            yield rows
+
     def abandon(self) -> None:
         """Tell readers that the table now lies in another storage."""
         forget_all()

@@ -20,7 +20,6 @@ from ..contents import OptimizerState, check_rows, refuse_other_state, with_hit_
 from ..disk.storage import TieredStorage
 from ..gradients import merged
 from ..kernels import layout
-from ..kernels.copying import EVERY_ROW
 from ..lookups import THIS_PROCESS, RowSource
 from ..options import OptimizerSettings, TableOptions
 from ..remembered import forget_all
@@ -198,9 +197,7 @@ class ShardTable:
     def blocks(self, size: int) -> Iterator[tuple[Words, Floats]]:
         """All ids and rows, in the order that is quickest to read. The caller holds the lock."""
         storage = self.storage
-        most, start = size * (_PIECE_BYTES // (4 * self.dim * size) if self.is_tiered else 1), 0
-        while start is not None:
-            rows, start = storage.changed_rows(EVERY_ROW, storage.sequence, start, most)  # type: ignore[assignment]
+        for rows in storage.all_rows(size):
             ids = np.ascontiguousarray(storage.tags_of(rows)["id"])
             values = storage.gather(layout.WEIGHTS, rows)
             for first in range(0, len(ids), size):

@@ -10,12 +10,13 @@ from pathlib import Path
 import pytest
 import table_servers
 import torch
-from checkpointed import load, save
+from checkpointed import load, row_bytes, save
 from helpers import assert_equal, refused
 
 import sparseloom as sl
 from sparseloom.store.disk import files, reads
 from sparseloom.store.disk.storage import TieredStorage
+from sparseloom.store.transfer import copier
 
 ROWS, DIM = 20_000, 16
 IDS = torch.arange(ROWS)
@@ -96,6 +97,25 @@ def test_popular_rows_stay_in_memory(tmp_path):
     for some in IDS[300:].split(100):
         table.lookup(torch.cat([IDS[:300], some]))
     assert table.stats()["disk"]["misses"] <= ROWS
+
+
+@pytest.mark.parametrize(("other", "most_copies"), [("topk", 1), ("save", 2)])
+def test_other_readers_cannot_keep_a_save_from_ending(tmp_path, monkeypatch, other, most_copies):
+    table, ask, pieces = filled(tmp_path / "rows"), copier.ask, []
+    alone = row_bytes(save(tmp_path / "alone", table))
+
+    def ask_after_the_other(*request):
+        pieces.append(request)
+        assert len(pieces) < 10
+        with monkeypatch.context() as patch:
+            patch.setattr(copier, "ask", ask)
+            table.topk(torch.ones(1, DIM), 1) if other == "topk" else save(tmp_path / "b", table)
+        return ask(*request)
+
+    monkeypatch.setattr(copier, "ask", ask_after_the_other)
+    assert row_bytes(save(tmp_path / "beside", table)) <= most_copies * alone
+    assert len(pieces) > 1
+    assert_equal(sl.read_table(tmp_path / "beside", "@t").items(), table.items())
 
 
 def test_a_full_disk_fails_the_step_of_every_table_and_loses_nothing(tmp_path):
