@@ -1,6 +1,7 @@
 """One step of a commit on one shard: the contributions, their sum, and applying it."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Annotated, NamedTuple
 
 import msgspec
@@ -230,14 +231,17 @@ class Step:
                 buffers[name] = GradientBuffer(table.dim, table.is_counted)
             self._updates.append((Update(table, buffers[name], terms.rates[place]), table.storage))
             buffers[name].make_room(totals[place])
-        filled = [(each.gradient, storage.view) for each, storage in self._updates]
-        jobs = packed(
-            word
-            for buffer, view in filled
-            for word in (buffer.address, view.address, add_single_ids(view.dim))
-        )
         parts = np.ascontiguousarray(np.stack([ids, sums, sizes, occurrences], axis=-1)[present])
         by = np.array([terms.divisor], np.float32)
         threads = min(threads_for(sum(totals), int(dims.max())), len(present))
-        work = len(present), len(ordered), jobs.address, address(parts), address(by), scale(True)
-        run_tasks(merge_ranks, threads, *work)
+        work = address(parts), address(by), scale(True)
+        # The kernel finds the rows too, and a view does not keep the index of a table on disk.
+        tiered = [each.table for each, storage in self._updates if storage.is_tiered]
+        with locked(tiered) if tiered else nullcontext():
+            filled = [(each.gradient, storage.view) for each, storage in self._updates]
+            jobs = packed(
+                word
+                for buffer, view in filled
+                for word in (buffer.address, view.address, add_single_ids(view.dim))
+            )
+            run_tasks(merge_ranks, threads, len(present), len(ordered), jobs.address, *work)

@@ -7,6 +7,7 @@ import pickle
 import random
 import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import table_servers
@@ -17,6 +18,7 @@ from step_model import fault_at, raising, takes_signals
 from training_job import Model, own_batches
 
 import sparseloom as sl
+from sparseloom.store.commit import shard_step
 from sparseloom.store.disk import files, reads
 from sparseloom.store.options import OptimizerSettings
 from sparseloom.store.transfer import sorted_rows
@@ -176,6 +178,29 @@ def test_threads_that_read_train_and_save_beside_compaction(tmp_path):
         reader.join()
     assert torn and not any(torn)
     assert_equal(table.lookup(torch.arange(3000))[:, 0], counts)
+
+
+def test_a_table_cannot_grow_under_a_commit_that_is_finding_its_rows(tmp_path, monkeypatch):
+    store, ids, run_tasks = sl.Store(), torch.arange(200_000), shard_step.run_tasks
+    table = store.create_table("t", 1, init="zeros", disk=tmp_path, memory_rows=9)
+    table.put([0], [[0.0]])
+    lock, tries = table._handle.backend.lock, []
+
+    def grow_unless_locked():
+        if lock.acquire(blocking=False):
+            table.put(ids, torch.zeros(len(ids), 1))
+            lock.release()
+
+    def run_after_a_writer(*work):
+        with ThreadPoolExecutor(1) as pool:
+            tries.append(pool.submit(grow_unless_locked).result())
+        return run_tasks(*work)
+
+    monkeypatch.setattr(shard_step, "run_tasks", run_after_a_writer)
+    with sl.use_store(store):
+        step = "t", ids[-5:], torch.ones(5, 1), "s", 0, 0, 1, 1.0, 1.0
+        sl.sparse_gradient_commit_wait(sl.sparse_gradient_commit_async(*step))
+    assert tries and table.lookup(ids[-5:]).sum() == -5
 
 
 def test_ctrl_c_anywhere_in_a_change_of_optimizer_keeps_the_rows(tmp_path):
