@@ -115,7 +115,7 @@ def test_other_readers_cannot_keep_a_save_from_ending(tmp_path, monkeypatch, oth
     monkeypatch.setattr(copier, "ask", ask_after_the_other)
     assert row_bytes(save(tmp_path / "beside", table)) <= most_copies * alone
     assert len(pieces) > 1
-    assert_equal(sl.read_table(tmp_path / "beside", "@t").items(), table.items())
+    assert_equal(sl.read_table(tmp_path / "beside", "@0").items(), table.items())
 
 
 def test_a_full_disk_fails_the_step_of_every_table_and_loses_nothing(tmp_path):
