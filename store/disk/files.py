@@ -21,6 +21,11 @@ from .reads import PAGE, can_read_directly
 _NAME = re.compile(r"sparseloom-[0-9a-f]{16}\.rows")
 _MAGIC = b"Sparseloom keeps a table's rows here. Once its process has ended, this may be deleted.\n"
 _PUNCH_HOLE = 0x01 | 0x02  # and keep the size
+_REMEDIES = {
+    "create": "The table needs a folder that it can write to, with free space",
+    "write": "Free some space there, or save a checkpoint and give the table another disk",
+    "read": "Check that disk, and load the table from a checkpoint",
+}
 
 _own_files: "weakref.WeakValueDictionary[str, RowFile]" = weakref.WeakValueDictionary()
 
@@ -34,7 +39,9 @@ class RowFile:
         with self.reporting("create"):
             self.path.parent.mkdir(parents=True, exist_ok=True)
             self.descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
-            weakref.finalize(self, _delete, self.path, self.descriptor, self._process)
+            weakref.finalize(self, _delete, self.path, self._process)
+            # At exit a thread or a handler may still use the descriptor, so it stays open.
+            weakref.finalize(self, _close, self.descriptor, self._process).atexit = False
             _own_files[self.path.name] = self
             with contextlib.suppress(OSError):  # then nobody can reclaim it either
                 fcntl.flock(self.descriptor, fcntl.LOCK_EX)
@@ -89,15 +96,22 @@ class RowFile:
             raise
         except OSError as error:
             raise DiskError(
-                f"cannot {action} {self.path}: {error.strerror}; nothing was changed. Free some "
-                "space there, or save a checkpoint and give the table another disk"
+                f"cannot {action} {self.path}: {error.strerror}; nothing was changed. "
+                + _REMEDIES[action]
             ) from error
 
 
-def _delete(path: Path, descriptor: int, process: int) -> None:
+def _delete(path: Path, process: int) -> None:
     if os.getpid() == process:
         with contextlib.suppress(OSError):
             path.unlink()
+
+
+def _close(descriptor: int, process: int) -> None:
+    if os.getpid() == process:
+        # A forked process, such as a DataLoader's worker, would keep the space taken.
+        with contextlib.suppress(OSError):
+            os.ftruncate(descriptor, PAGE)
     os.close(descriptor)
 
 

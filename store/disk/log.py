@@ -49,6 +49,10 @@ class Log:
         self._require_own()
         return list(self._files.values())
 
+    @property
+    def size(self) -> int:
+        return sum(each.size for each in self._files.values())
+
     def file_of(self, number: int) -> RowFile:
         """That of a record."""
         return self._files[self.extents[number >> self._bits, RECORD_BYTES]]

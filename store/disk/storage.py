@@ -78,7 +78,7 @@ class TieredStorage(Storage):
         return {
             "rows_in_memory": self.resident,
             "rows_on_disk": len(self) - self.resident,
-            "bytes": sum(each.size for each in self.log.files),
+            "bytes": self.log.size,
             "hits": self.hits,
             "misses": self.misses,
             "prefetched": self.prefetched,

@@ -235,12 +235,34 @@ def test_a_forked_child_neither_uses_nor_deletes_the_file(run_python):
                     call()
                     table.lookup([0])
                 except sl.DiskError as error:
-                    print("forked from" in str(error))
+                    print("forked from" in str(error) and "rows=" in repr(table))
         else:
             os.wait()
             print(len(os.listdir("rows")), int(table.items()[1].sum()))
     """)
     assert printed.split() == ["True", "True", "1", "32000"]
+
+
+def test_a_dropped_file_takes_no_space_while_a_forked_worker_has_it_open(tmp_path):
+    with sl.Store() as store:
+        settled(filled(tmp_path, store=store))
+        (path,) = tmp_path.iterdir()
+        with path.open("rb") as inherited:
+            store.drop_table("t")
+            assert not path.exists() and os.fstat(inherited.fileno()).st_size <= 4096
+
+
+def test_the_file_can_be_used_while_the_process_exits(run_python, tmp_path):
+    printed = run_python("""
+        import weakref, torch
+        import sparseloom as sl
+
+        # Those made first run last.
+        weakref.finalize(sl, lambda: print(int(table.items()[1].sum())))
+        table = sl.Store().create_table("t", 64, disk="rows", memory_rows=10)
+        table.put(torch.arange(500), torch.ones(500, 64))
+    """)
+    assert (printed, list((tmp_path / "rows").iterdir())) == ("32000", [])
 
 
 @pytest.mark.parametrize(
