@@ -20,6 +20,8 @@ from .reads import Reads
 Tiered = Any
 Wanted = Sequence[tuple[Tiered, Words]]
 
+_ROWS_AT_ONCE = 1 << 15
+
 
 class HasStorage(Lockable, Protocol):
     storage: Storage
@@ -84,7 +86,9 @@ def _read(
                     sources = reads.add(storage.tier.address, list(storage.log.files), places)
                 parts.append(_Part(storage, rows[: len(sources)], places, sources))
                 if len(sources) < len(rows):
-                    waiting.append((storage, rows[len(sources) :]))
+                    # In parts, or each batch of a large call would sort all the rest again.
+                    starts = range(len(sources), len(rows), _ROWS_AT_ONCE)
+                    waiting += [(storage, rows[n : n + _ROWS_AT_ONCE]) for n in reversed(starts)]
                     break
             reads.run()
             for storage, rows, places, sources in parts:

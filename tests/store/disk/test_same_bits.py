@@ -19,7 +19,7 @@ from training_job import Model, own_batches
 
 import sparseloom as sl
 from sparseloom.store.commit import shard_step
-from sparseloom.store.disk import files, reads
+from sparseloom.store.disk import fetching, files, reads
 from sparseloom.store.options import OptimizerSettings
 from sparseloom.store.transfer import sorted_rows
 
@@ -122,6 +122,7 @@ def test_it_works_on_a_system_without(tmp_path, monkeypatch, lacking):
         monkeypatch.setattr(reads, "_idle_contexts", [12345])  # Linux refuses each request
     else:
         monkeypatch.setattr(reads, "_BATCH_BYTES", 20_000)
+        monkeypatch.setattr(fetching, "_ROWS_AT_ONCE", 7)
     twins = Twins(7, tmp_path)
     twins.run(20)
     assert twins.modules[0].table.stats()["disk"]["rows_on_disk"] > 0
