@@ -23,6 +23,27 @@ Ids = list[tuple[Table, torch.Tensor]]
 _MOST_DEPTH = 64
 # One keeps the disk busy while the other makes room for its rows.
 _READERS = 2
+# A loader that writes its batches into one buffer does so from the start.
+_CHECKED_BATCHES = 4
+# The garbage collector may close the generator in a thread that holds a lock for which they wait.
+_JOIN_SECONDS = 5.0
+
+
+class _Job:
+    """One batch, whose rows a thread is to read."""
+
+    def __init__(self, batch: Any, given: Any, found: Ids) -> None:
+        self.batch, self.given, self.is_ready = batch, given, threading.Event()
+        # Copies, since the caller may change a batch while a thread reads it.
+        self.found = [(table, ids.clone()) for table, ids in found]
+        self.failure: Exception | None = None
+
+    def require_unchanged(self, found: Ids) -> None:
+        if not all(torch.equal(a, b) for (_, a), (_, b) in zip(found, self.found, strict=False)):
+            raise InvalidArgumentError(
+                "a batch was overwritten before its turn, since prefetch takes several ahead; "
+                "have the loader yield a copy of its buffer, or pass depth=0"
+            )
 
 
 def prefetch(
@@ -47,7 +68,8 @@ def prefetch(
         A generator. Its threads end with it, also after a `break` or an exception.
 
     Raises:
-        InvalidArgumentError: An argument is unsuitable, or a batch is no input of the module.
+        InvalidArgumentError: An argument is unsuitable, a batch is no input of the module, or the
+            loader overwrites the batches that it has yielded.
 
     Example:
         >>> items = sl.Embedding(4, disk="scratch", memory_rows=1000)
@@ -59,8 +81,7 @@ def prefetch(
     if ids is not None and not callable(ids):
         raise InvalidArgumentError(f"ids must be a function of a batch, got {ids!r:.100}")
 
-    def ids_of(batch: T) -> Ids:
-        given = batch if ids is None else ids(batch)
+    def ids_in(given: Any) -> Ids:
         try:
             found = [(owner, as_ids(given))] if isinstance(owner, Table) else owner._ids_in(given)
         except InvalidArgumentError as error:
@@ -68,12 +89,11 @@ def prefetch(
                 f"prefetch cannot find the ids in a batch: {error}. Pass ids=, a function that "
                 "gives the module's input"
             ) from error
-        # Copies, since the caller may change a batch while a thread reads it.
-        return [(table, own.clone()) for table, own in found if table._handle.backend.is_tiered]
+        return [(table, own) for table, own in found if table._handle.backend.is_tiered]
 
     tables = [owner] if isinstance(owner, Table) else owner._tables_by_prefix().values()
     if depth and any(table._handle.backend.is_tiered for table in tables):
-        return _ahead(iter(batches), ids_of, depth)
+        return _ahead(iter(batches), ids, ids_in, depth)
     return (batch for batch in batches)
 
 
@@ -91,12 +111,15 @@ def _owner_in(module: object) -> TableModule | Table:
 
 
 def _ahead(
-    batches: Iterator[T], ids_of: Callable[[T], Ids], depth: int
+    batches: Iterator[T],
+    input_of: Callable[[T], Any] | None,
+    ids_in: Callable[[Any], Ids],
+    depth: int,
 ) -> Generator[T, None, None]:
-    jobs: SimpleQueue[tuple[Ids, threading.Event] | None] = SimpleQueue()
-    waiting: deque[tuple[T, threading.Event]] = deque()
+    jobs: SimpleQueue[_Job | None] = SimpleQueue()
+    waiting: deque[_Job] = deque()
     failure: Exception | None = None
-    is_closed = threading.Event()
+    is_closed, unchecked = threading.Event(), _CHECKED_BATCHES
     settings: dict[str, Any] = {"name": "sparseloom-prefetch", "daemon": True}
     readers = [
         threading.Thread(target=_read_rows, args=(jobs, is_closed), **settings)
@@ -108,14 +131,20 @@ def _ahead(
         while waiting or failure is None:
             while failure is None and len(waiting) <= depth:
                 try:
-                    batch, is_ready = next(batches), threading.Event()
-                    jobs.put((ids_of(batch), is_ready))
-                    waiting.append((batch, is_ready))
+                    batch = next(batches)
+                    given = batch if input_of is None else input_of(batch)
+                    waiting.append(_Job(batch, given, ids_in(given)))
+                    jobs.put(waiting[-1])
                 except Exception as error:
                     failure = error
             if waiting:
-                waiting[0][1].wait()
-                yield waiting.popleft()[0]
+                job = waiting.popleft()
+                if (unchecked := unchecked - 1) >= 0:
+                    job.require_unchanged(ids_in(job.given))
+                job.is_ready.wait()
+                if job.failure is not None:
+                    raise job.failure
+                yield job.batch
         if not isinstance(failure, StopIteration):
             raise failure
     finally:
@@ -125,18 +154,19 @@ def _ahead(
             jobs.put(None)
         for reader in readers:
             if reader.is_alive() and reader is not threading.current_thread():
-                reader.join()
+                reader.join(_JOIN_SECONDS)
 
 
-def _read_rows(
-    jobs: SimpleQueue[tuple[Ids, threading.Event] | None], is_closed: threading.Event
-) -> None:
-    for found, is_ready in iter(jobs.get, None):
+def _read_rows(jobs: SimpleQueue[_Job | None], is_closed: threading.Event) -> None:
+    for job in iter(jobs.get, None):
         try:
             # The lookup of the batch will meet the same fault, and report it.
             with contextlib.suppress(SparseloomError):
-                if found and not is_closed.is_set():
-                    tables, ids = zip(*found, strict=True)
+                if job.found and not is_closed.is_set():
+                    tables, ids = zip(*job.found, strict=True)
                     apply(PrefetchRows(references(tables)), *ids)
+        except Exception as error:
+            job.failure = error
         finally:
-            is_ready.set()
+            job.is_ready.set()
+            del job  # or an idle thread would keep its batch

@@ -1,4 +1,5 @@
 import gc
+import importlib
 import itertools
 import threading
 
@@ -10,6 +11,7 @@ from helpers import assert_equal
 import sparseloom as sl
 
 IDS = torch.arange(4000)
+prefetching = importlib.import_module("sparseloom.imperative.nn.prefetch")
 
 
 @pytest.fixture
@@ -96,6 +98,41 @@ def test_errors_come_after_the_batches_before_them(tier):
         with pytest.raises(error, match=message):
             seen.extend(each.item() for each in sl.prefetch(batches, module))
         assert (seen, readers()) == ([0, 1, 2], [])
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32])
+def test_a_loader_that_overwrites_its_batches_is_refused(tier, dtype):
+    module, buffer = sl.Embedding(2, **tier), torch.zeros(3, dtype=dtype)
+    with pytest.raises(sl.InvalidArgumentError, match="yield a copy of its buffer"):
+        next(sl.prefetch((buffer.fill_(n) for n in range(9)), module))
+    assert len(list(sl.prefetch([buffer] * 9, module))) == 9
+
+
+@pytest.mark.timeout(30)
+def test_a_reader_s_own_fault_reaches_the_loop(tier, monkeypatch):
+    monkeypatch.setattr(prefetching, "references", lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        list(sl.prefetch(IDS[:9].split(1), sl.Embedding(2, **tier)))
+    assert not readers()
+
+
+@pytest.mark.timeout(30)
+def test_it_can_be_collected_by_a_thread_that_holds_the_table_s_lock(tier, monkeypatch):
+    module, is_reading, apply = sl.Embedding(2, **tier), threading.Event(), prefetching.apply
+    monkeypatch.setattr(prefetching, "_JOIN_SECONDS", 0.01)
+    # The first batch needs no lock, and the second waits for it.
+    monkeypatch.setattr(
+        prefetching, "apply", lambda op, ids: ids[0] and (is_reading.set() or apply(op, ids))
+    )
+    batches = sl.prefetch(IDS[:2].split(1), module)
+    with module.table._handle.backend.lock:
+        next(batches)
+        is_reading.wait()
+        del batches
+        waiting = readers()
+    for each in waiting:
+        each.join()
+    assert waiting and not readers()
 
 
 def test_tables_in_memory_get_their_batches_one_at_a_time():
