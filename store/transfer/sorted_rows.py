@@ -78,8 +78,8 @@ class SortedRows:
             self._counts[key].append(piece.get("occurrences", _NONE).copy())
 
     def items(self, key: str) -> StoredRows:
-        """All at once. Call this or `stream`, once for each table."""
-        stream = self.stream(key)
+        """All at once, and always sorted by id. Call this or `stream`, once for each table."""
+        stream = self.stream(key, must_sort=True)
         like = stream.like
         require_memory(len(stream.ids) * like.itemsize * like.shape[1], "exporting a table")
         rows = np.empty((len(stream.ids), like.shape[1]), like.dtype)
@@ -88,7 +88,7 @@ class SortedRows:
             rows[start : start + len(part)], start = part, start + len(part)
         return StoredRows(stream.ids, rows, None, stream.counts, stream.erased)
 
-    def stream(self, key: str) -> RowStream:
+    def stream(self, key: str, *, must_sort: bool = False) -> RowStream:
         """Sorted by id, unless that would read more than memory holds in a random order."""
         runs, counts, options = self._runs.pop(key), self._counts.pop(key), self.options[key]
         empty = np.empty((0, options.dim), ROW_DTYPES[options.dtype])
@@ -99,7 +99,8 @@ class SortedRows:
         spans = [(first, len(own)) for own, first in runs]
         del runs
         own_counts = np.concatenate([_NONE, *counts]) if options.count else None
-        keeps_order = key in self._on_disk and len(ids) * row_bytes > _MOST_SORTED_BYTES
+        is_large = key in self._on_disk and len(ids) * row_bytes > _MOST_SORTED_BYTES
+        keeps_order = is_large and not must_sort
         size = max(_PART_BYTES // row_bytes, 1)
         if keeps_order and len(ids) == self._distinct[key]:
             erased = _NONE

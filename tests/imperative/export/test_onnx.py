@@ -15,6 +15,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils._pytree import tree_leaves
 
 import sparseloom as sl
+from sparseloom.store.transfer import sorted_rows
 
 EDGES = torch.tensor([0, -1, 1, 2**63 - 1, 2**63 - 2, -(2**63), 1 - 2**63, 2**31, 2**53 + 1, 2**53])
 IDS = torch.cat([EDGES, torch.randint(-(2**63), 2**63 - 1, (90,), generator=torch.Generator())])
@@ -212,6 +213,15 @@ def test_retrieval_is_exact_with_ties_to_the_lower_id(store, tmp_path):
         run(session, torch.full((1, 4), torch.inf), ids(1, 2))
     with pytest.raises(Exception, match="lower k"):
         run(session, torch.ones(1, 4), keys[None, 3:])
+
+
+def test_ties_go_to_the_lower_id_in_a_large_table_on_disk(tmp_path, monkeypatch):
+    monkeypatch.setattr(sorted_rows, "_MOST_SORTED_BYTES", 0)
+    table = sl.Store().create_table("items", 4, disk=tmp_path / "rows", memory_rows=5)
+    table.put(torch.arange(300).flip(0), torch.ones(300, 4))
+    model = Using(lambda _, queries: table.topk(queries, 3))
+    session = exported(model, (torch.randn(3, 4),), tmp_path / "model")
+    assert_same(session, model, torch.ones(2, 4))
 
 
 def histories(rows, length):
