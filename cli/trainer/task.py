@@ -36,10 +36,8 @@ class Task:
     out: Path
     skipped_rows: int
     record: RunRecord
-
-    @property
-    def checkpoints(self) -> Path:
-        return self.out / self.record.checkpoints
+    # Absolute, since ranks that start in different folders must name one for their rows on disk.
+    checkpoints: Path
 
 
 def prepare_task(
@@ -63,7 +61,8 @@ def prepare_task(
         prepared = prepare(request, scratch, note, on_rows)
     dataset, first = prepared.dataset, prepared.dataset.files[0]
     record = run_folder.claim(out, flags, dataset, earlier, held)
-    has_begun = record.finished or run_folder.has_checkpoint(out / record.checkpoints)
+    checkpoints = out.absolute() / record.checkpoints
+    has_begun = record.finished or run_folder.has_checkpoint(checkpoints)
     if earlier is EarlierRun.RESUME and not has_begun:
         note(f"{out} holds no checkpoint to resume from; starting from the beginning")
     if warning := sorted_input_note(dataset, window_rows(dataset, settings.shuffle_rows)):
@@ -71,7 +70,7 @@ def prepare_task(
     report.show_dataset(dataset, prepared.roles)
     file_format, marks = request.options.file_format, first.decimal_marks()
     schema = Schema(file_format, first.columns, dataset.label, dataset.features, marks)
-    return Task(dataset, schema, settings, out, prepared.skipped_rows, record)
+    return Task(dataset, schema, settings, out, prepared.skipped_rows, record, checkpoints)
 
 
 def _without_outputs(paths: Sequence[Path], out: Path) -> Sequence[Path]:

@@ -113,9 +113,11 @@ def test_two_hosts_under_torchrun_give_the_one_host_result(one_rank, clicks_file
             torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2"]
             torchrun += [f"--node-rank={node}", f"--master-addr={hosts[0].ip}", "-m", "sparseloom"]
             data = clicks_file if node == 0 else "only-rank-0-names-the-files.csv"
+            flags = [*FLAGS, f"--out=host{node}", "--table-memory=0.00001"]
+            (start := tmp_path / f"start{node}").mkdir()
             agent = subprocess.Popen(
-                [*host.prefix, *torchrun, "train", data, *FLAGS, f"--out=host{node}"],
-                cwd=tmp_path,
+                [*host.prefix, *torchrun, "train", data, *flags],
+                cwd=start,
                 env=environment(SPARSELOOM_TOKEN=TOKEN),
                 stdout=log,
                 stderr=log,
@@ -124,9 +126,9 @@ def test_two_hosts_under_torchrun_give_the_one_host_result(one_rank, clicks_file
             stack.callback(agent.terminate)  # which it passes on to its rank
             agents.append(agent)
         assert not any(agent.wait(120) for agent in agents), (tmp_path / "log").read_text()
-    assert metrics_of(tmp_path / "host0")["ranks"] == 2
-    assert_same_within_rounding(tmp_path / "host0", one_rank)
-    assert not (tmp_path / "host1").exists()
+    assert metrics_of(tmp_path / "start0" / "host0")["ranks"] == 2
+    assert_same_within_rounding(tmp_path / "start0" / "host0", one_rank)
+    assert not list((tmp_path / "start1").iterdir())
 
 
 def test_bad_input_gives_the_message_of_one_process(run, clicks_file, tmp_path):
