@@ -175,6 +175,11 @@ class RemoteCatalog(Catalog):
                 replies = Exchange([message(number, uid) for number in numbers]).replies()
                 if all("uid" in fields for fields, _ in replies):
                     return [fields for fields, _ in replies]
+                folder = str(options.disk)
+                if folder.encode(errors="replace").decode() != folder:  # so no request can name it
+                    raise InvalidArgumentError(
+                        f"in a job, disk must be a path in UTF-8, got {folder!r}; name another"
+                    )
                 time.sleep(_FOLDER_POLL_SECONDS)
             raise InvalidArgumentError(
                 f"a job's server opens only the folders of its host's first rank, and one has not "

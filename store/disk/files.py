@@ -37,7 +37,8 @@ class RowFile:
         self.path = Path(folder, f"sparseloom-{secrets.token_hex(8)}.rows")
         self._process, self.end, self.alignment = os.getpid(), PAGE, 1
         with self.reporting("create"):
-            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with contextlib.suppress(FileExistsError):  # `open` then says that it is no folder
+                self.path.parent.mkdir(parents=True)
             self.descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
             weakref.finalize(self, _delete, self.path, self._process)
             # At exit a thread or a handler may still use the descriptor, so it stays open.

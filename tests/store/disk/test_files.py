@@ -281,13 +281,15 @@ def test_bad_options(options, message):
 
 
 def test_a_folder_that_cannot_be_made_is_reported_at_once():
-    with pytest.raises(sl.DiskError, match=f"cannot create {Path(files.__file__)}"):
+    with pytest.raises(sl.DiskError, match=f"cannot create {Path(files.__file__)}.*Not a dir"):
         sl.Embedding(2, disk=files.__file__, memory_rows=5)
 
 
 def name_folders(folder):
     store, tier = sl.current_store(), {"disk": folder / "both", "memory_rows": 2}
     table = store.create_table("both", 4, exist_ok=True, **tier)
+    with pytest.raises(sl.InvalidArgumentError, match="a path in UTF-8"):
+        store.create_table("latin", 4, disk=folder / os.fsdecode(b"caf\xe9"), memory_rows=2)
     if sl.get_rank() == 1:
         store._catalog.cluster.timeout = 0.2
         with pytest.raises(sl.InvalidArgumentError, match="on every rank"):
