@@ -92,6 +92,11 @@ def _load(checkpoint: Checkpoint, notes: SnapshotNotes, directory: Directory) ->
             raise damaged(checkpoint.path / MANIFEST_FILE, error) from error
         place = notes.tables[name].shard, saved.facts.shards
         if memory_rows := notes.tables[name].memory_rows:
+            if directory.disk_folder is None:
+                raise InvalidArgumentError(
+                    f"table {name!r} of {checkpoint.path} was on disk, and this server has no "
+                    "folder for its rows; start it with --disk-dir"
+                )
             on_disk = dataclasses.replace(options, disk=True, memory_rows=memory_rows)
             options = directory.with_folder(on_disk, is_moved=False)
         tables[name] = EmbeddedTable(name, options, optimizer, directory.memory, place)

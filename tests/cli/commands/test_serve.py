@@ -74,6 +74,7 @@ def test_tables_on_disk_use_only_the_server_s_folder_and_come_back_there(
         table = store.create_table("users", 1, **tier)
         assert copy.deepcopy(table).lookup(ids).flatten().tolist() == ids.tolist()
         assert "users 10 4,990 100.0%" in " ".join(run("status", address).out.split())
-    assert "start it with --disk-dir" in " ".join(run("serve", *flags[:2]).err.split())
+    refusal = " ".join(run("serve", *flags[:2]).err.split())
+    assert "table 'users' of" in refusal and "start it with --disk-dir" in refusal
     with serving() as (store, _), pytest.raises(sl.InvalidArgumentError, match="with --disk-dir"):
         store.create_table("users", 1, **tier)
