@@ -188,7 +188,7 @@ def rewritten(folder: str, rows: int = 1_000_000) -> None:
 def main(rows: int = 40_000_000 // TABLES, warming: int = 320) -> None:
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
+        larger_than_memory(folder, rows, warming)  # first, since it reads the process's peak
+        print()
         all_rows_fit(folder)
         rewritten(folder)
-        print()
-        larger_than_memory(folder, rows, warming)

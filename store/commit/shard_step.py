@@ -178,8 +178,8 @@ class Step:
         with locked(update.table for update, _ in tiered):
             for update, storage in tiered:
                 storage.holds[self] = update.gradient.ids
-            wanted = [(own, row_access.find(own.view, own.holds[self])) for _, own in tiered]
-            bring(wanted, WRITE)
+            cold = [own for _, own in tiered if own.is_tiered]
+            bring([(own, row_access.find(own.view, own.holds[self])) for own in cold], WRITE)
 
     def apply(self) -> None:
         with locked(update.table for update, _ in self._updates):
@@ -236,7 +236,7 @@ class Step:
         threads = min(threads_for(sum(totals), int(dims.max())), len(present))
         work = address(parts), address(by), scale(True)
         # The kernel finds the rows too, and a view does not keep the index of a table on disk.
-        tiered = [each.table for each, storage in self._updates if storage.is_tiered]
+        tiered = [each.table for each, _ in self._updates if each.table.is_tiered]
         with locked(tiered) if tiered else nullcontext():
             filled = [(each.gradient, storage.view) for each, storage in self._updates]
             jobs = packed(

@@ -1,9 +1,11 @@
 """A storage with only some rows in memory. `kernels/tier.py` describes what is in it."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from dataclasses import replace
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,8 +21,9 @@ from ..kernels import tier as words
 from ..kernels.copying import EVERY_ROW
 from ..kernels.disk import hooks, reading, slots
 from ..local.row_access import find
-from ..local.storage import Plane, Storage, segments_for
+from ..local.storage import Plane, Storage, View, segments_for
 from ..options import TableOptions
+from ..remembered import forget_all
 from ..threads import in_background
 from .fetching import bring
 from .log import Log
@@ -34,23 +37,37 @@ _SLOTS_WORTH_FREEING, _KEPT_ORDERS, _READ_BYTES = 4096, 4, 16 << 20
 _TURN = fork_safe_lock()
 
 
-class TieredStorage(Storage):
-    """Before a kernel touches rows' weights or state, `fetching.bring` must give them slots."""
+Method = TypeVar("Method", bound=Callable[..., Any])
 
-    is_tiered = True
+
+def _once_tiered(method: Method) -> Method:
+    """Until then, the plain storage's method runs."""
+    plain = getattr(Storage, method.__name__)
+
+    @functools.wraps(method)
+    def either(self: Storage, *args: Any, **keywords: Any) -> Any:
+        return (method if self.is_tiered else plain)(self, *args, **keywords)
+
+    return cast(Method, either)
+
+
+class TieredStorage(Storage):
+    """It is a plain storage, and as fast, until it first needs room for more than `memory_rows`.
+
+    From then on, `fetching.bring` must give rows slots before a kernel touches weights or state.
+    """
 
     def __init__(self, options: TableOptions, state_width: int, shard: tuple[int, int]) -> None:
         assert isinstance(options.disk, str) and options.memory_rows is not None
         self.tier = packed([each() for each in hooks.ALL] + [0] * (words.TIER_WORDS - layout.HOOKS))
         self.tier[words.FREE_SLOT] = words.NONE
         # No other process maps it.
-        super().__init__(options, state_width, allocate, shard, self.tier)
-        self.memory_rows = -(-options.memory_rows // shard[1])
+        super().__init__(options, state_width, allocate, shard)
+        self.memory_rows = self._most_room = -(-options.memory_rows // shard[1])
         self.log = Log(options.disk, self.tier, self._record_bytes(state_width), self.memory_rows)
         self._index_room, self._slot_room = 0, 0
         self._indexes: list[Any] = []
         self._owners = allocate(0)
-        self._grow_index(64)
         # The ids that prepared commits need in memory.
         self.holds: dict[object, Words] = {}
         self.hits = self.misses = self.prefetched = 0
@@ -63,11 +80,13 @@ class TieredStorage(Storage):
 
     @property
     def resident(self) -> int:
-        return int(self.tier[words.RESIDENT])
+        return int(self.tier[words.RESIDENT]) if self.is_tiered else len(self)
 
     @property
     def used_bytes(self) -> int:
         """In memory."""
+        if not self.is_tiered:
+            return super().used_bytes
         view = self.view
         in_slot = view.weights.record_bytes + view.state.record_bytes
         rows = int(self.header[layout.USED_ROWS]) * (view.row_bytes - in_slot)
@@ -84,14 +103,20 @@ class TieredStorage(Storage):
             "prefetched": self.prefetched,
         }
 
+    @_once_tiered
     def touch_ahead(self, new_rows: int, share: float) -> None:
         """A tag is so small that few writes take a new page."""
 
     def _grow(self, rows: int) -> None:
-        view, segments = self.view, segments_for(rows)
         self.check_size(rows)
+        if not self.is_tiered and rows <= self.memory_rows:
+            super()._grow(rows)
+            return
+        if not self.is_tiered:
+            self._become_tiered(rows)
+        view, segments = self.view, segments_for(rows)
         if rows > self._index_room:
-            self._grow_index(rows)
+            self._grow_index(view, rows)
         room = min(rows + min(rows // 8, 1 << 20), self._index_room, Plane.rows_in(segments))
         size = sum(each.record_bytes for each in (view.tags, view.usage, view.counts))
         require_memory((room - len(self)) * size, f"growing a table to {rows:,} rows")
@@ -99,14 +124,40 @@ class TieredStorage(Storage):
             self._publish(self._with_segments(segments, ("tags", "usage", "counts")))
         self.room[layout.RESERVED] = room
 
-    def _grow_index(self, rows: int) -> None:
+    def _become_tiered(self, rows: int) -> None:
+        """No row moves or changes its number."""
+        plain, segments = self.view, len(self.view.weights.segments)
+        # Prepared commits count on all the room that there is.
+        room = max(self.room[layout.RESERVED], int(self.header[layout.USED_ROWS]))
+        require_memory(room * (words.OWNER_BYTES + 4), f"growing a table to {rows:,} rows")
+        view = replace(
+            plain,
+            generation=plain.generation + 1,
+            state=Plane(4).extended(segments, allocate) if plain.state_width == 1 else plain.state,
+            tier=self.tier,
+            index=allocate(2 * layout.LINE_BYTES),
+            next_index=None,
+            moved=None,
+        )
+        self._grow_index(view, max(rows, room, 64))
+        self._owners = allocate(words.OWNER_BYTES * Plane.rows_in(segments))
+        self.tier[words.OWNERS], self._slot_room = address(self._owners), room
+        forget_all()
+        try:
+            slots.adopt_rows(view.address)
+        finally:
+            # Without a call, at which Ctrl-C could leave tags that do not fit the view.
+            if self.header[layout.GENERATION] == view.generation:
+                self.view, self._rows_in_use = view, 0
+
+    def _grow_index(self, view: View, rows: int) -> None:
         size = int(rows / _FIRST_INDEX_LOAD)
         room = min(int(size * _HIGHEST_INDEX_LOAD), words.NONE - 1)
         require_memory(4 * size, f"growing a table to {rows:,} rows")
         # Both stay alive until the kernel has surely switched.
         self._indexes.append(allocate(4 * size))
         mask = (1 << room.bit_length()) - 1
-        hooks.rebuild_index(self.view.address, address(self._indexes[-1]), size, mask)
+        hooks.rebuild_index(view.address, address(self._indexes[-1]), size, mask)
         self._indexes, self._index_room = self._indexes[-1:], room
 
     def reset_state(self, width: int) -> None:
@@ -119,10 +170,12 @@ class TieredStorage(Storage):
             if self.view is not before:
                 log.extents[:, words.HAS_STATE], log.record_bytes = 0, size
 
+    @_once_tiered
     def _new_state_plane(self, width: int) -> Plane:
         require_memory(4 * width * self.resident, "the optimizer's state")
         return Plane(4 * width).extended(len(self.view.weights.segments), allocate)
 
+    @_once_tiered
     def _clear_state(self, width: int) -> None:
         """The tags hold none."""
 
@@ -144,6 +197,8 @@ class TieredStorage(Storage):
 
     def needs_nothing(self, new_rows: int) -> bool:
         """Whether all rows are in memory, with no record to drop, and so many more will fit."""
+        if not self.is_tiered:
+            return True
         tier = self.tier
         rows = tier[words.RESIDENT] + new_rows + self.room[layout.PROMISED]
         return not tier[words.LIVE_RECORDS] and self._slot_room >= rows <= self.memory_rows
@@ -162,9 +217,11 @@ class TieredStorage(Storage):
         if needed > self._slot_room:
             self._grow_slots(needed)
 
+    @_once_tiered
     def prepare_write(self, rows: Words) -> None:
         bring([(self, rows)], slots.WRITE)
 
+    @_once_tiered
     def trim(self) -> None:
         with contextlib.suppress(DiskError, MemoryError):
             self.begin_call(0)
@@ -258,6 +315,7 @@ class TieredStorage(Storage):
         file = self.log.file_of(place - words.ON_DISK)
         return file.damaged(f"the record of id {key} does not match its checksum")
 
+    @_once_tiered
     def stored(self, rows: Words, with_state: bool) -> tuple[NDArray[Any], Floats]:
         """It leaves the rows where they are."""
         view, width = self.view, self.view.state_width * with_state
@@ -277,10 +335,12 @@ class TieredStorage(Storage):
                 order, places = order[len(sources) :], places[len(sources) :]
         return weights, state
 
+    @_once_tiered
     def gather(self, plane: int, rows: Words) -> Floats:
         weights, state = self.stored(rows, with_state=plane == layout.STATE)
         return state if plane == layout.STATE else widened(weights)
 
+    @_once_tiered
     def changed_rows(
         self, since: int, moment: int, start: int, most: int
     ) -> tuple[Words, int | None]:
@@ -302,6 +362,7 @@ class TieredStorage(Storage):
         del self._orders[key]
         return rows, None
 
+    @_once_tiered
     def all_rows(self, size: int) -> Iterator[Words]:
         order = self._disk_order(EVERY_ROW)
         size *= max(_READ_BYTES // (4 * self.view.dim * size), 1)

@@ -22,7 +22,7 @@ from .lanes import Bits, Floats, Part, blocks, parts
 from .layout import ABSENT, DTYPE, FLOAT32, INITIALISE, LAYERS, TIER, WEIGHTS, record
 from .row_formats import Row, lookahead, prefetch_row, row_bytes
 from .rows import slot_of
-from .tier import IS_SHUFFLED, read_place
+from .tier import read_place
 
 # A task that would need more for the first values of absent ids gives up, and sets this word of
 # the cursor. Its caller then starts from the distinct ids.
@@ -235,7 +235,7 @@ def pool(
                 set_field(rows, i, spare if id_mark == PADDING else row)
         elif absent or not is_plain:
             _to_addresses(source, bags, ids, step, count, rows, spare, absent)
-        elif lists and field(source, TIER) and field(field(source, TIER), IS_SHUFFLED):
+        elif lists and field(source, TIER):
             for i in range(count):
                 row = field(found, place_in_list(load_u32(own_marks + 4 * i)))
                 set_field(rows, i, record(source, WEIGHTS, read_place(source, row)))

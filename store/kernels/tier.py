@@ -27,8 +27,7 @@ INDEX, INDEX_SLOTS, INDEX_MASK = range(HOOKS, HOOKS + 3)
 OWNERS, USED_SLOTS, FREE_SLOT, RESIDENT, HAND, STAMP = range(HOOKS + 3, HOOKS + 9)
 # OPEN is the open extent's number, and FILLED counts the records in its BUFFER.
 EXTENTS, EXTENT_BITS, OPEN, FILLED, BUFFER, LIVE_RECORDS = range(HOOKS + 9, HOOKS + 15)
-# Until a row gets a slot of another number than its own, no tag need be read to find a slot.
-IS_SHUFFLED, TIER_WORDS = HOOKS + 15, HOOKS + 16
+TIER_WORDS = HOOKS + 15
 
 OWNER_BYTES, OWNER_RECORD, OWNER_STAMP, OWNER_CREDIT = 16, 4, 8, 12
 NONE, ON_DISK = 0xFFFFFFFF, 1 << 31

@@ -3,7 +3,7 @@
 That also admits and evicts, so that no exception and no Ctrl-C can come between those.
 """
 
-from ...core.native.emitting import choose, larger, loop, smaller, when
+from ...core.native.emitting import larger, loop, smaller, when
 from ...core.native.intrinsics import (
     STACK_WORDS,
     fetch_add,
@@ -47,7 +47,6 @@ from .layout import (
     TAG_BYTES,
     TAG_STATE,
     TAGS,
-    TIER,
     USAGE,
     USAGE_BYTES,
     USAGE_LAST_STEP,
@@ -65,7 +64,6 @@ from .merging import FACTOR, OCCURRENCES, ONE, RECORDED, SUMS
 from .optimizers import OPTIMIZERS, Step
 from .row_formats import Row, lookahead, prefetch_row, row_bytes
 from .rows import slot_of, take_row
-from .tier import IS_SHUFFLED
 
 # One table's job, in int64 words: its `update_rows`, the address of its optimizer's options, and
 # that of its admission counter or 0.
@@ -118,16 +116,12 @@ def update_rows(
         sizes[USAGE] = USAGE_BYTES
     if is_counted:
         sizes[COUNTS] = 8
-    is_shuffled = field(field(view, TIER), IS_SHUFFLED) if is_tiered else 0
 
     def at_row(plane: int, row: int) -> int:
         return segment_base(view, plane, row) + row * sizes[plane]
 
     def records(row: int) -> dict[int, int]:
-        slot = row
-        if is_tiered:
-            place = choose(is_shuffled, at_row(TAGS, row) + TAG_STATE, view)
-            slot = choose(is_shuffled, load_u32(place), row)
+        slot = load_u32(at_row(TAGS, row) + TAG_STATE) if is_tiered else row
         return {each: at_row(each, slot if each in (WEIGHTS, STATE) else row) for each in sizes}
 
     def fetch(i: int) -> None:
@@ -140,10 +134,7 @@ def update_rows(
     with loop(0, count) as i:
         fetch(smaller(i + lead, count - 1))
         if is_tiered:  # the tag leads to the rest
-            far = larger(field(rows, smaller(i + 4 * lead, count - 1)), 0)
-            prefetch(at_row(TAGS, far))
-            if state_width == 1:
-                prefetch(choose(is_shuffled, view, at_row(STATE, far)))
+            prefetch(at_row(TAGS, larger(field(rows, smaller(i + 4 * lead, count - 1)), 0)))
         prefetch_row(sums + 4 * dim * (i + lead), 4 * dim)
         with when(field(rows, i) >= 0):
             at = records(field(rows, i))

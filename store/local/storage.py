@@ -116,7 +116,7 @@ class View:
     shortlist: Block | None
     storage: int
     room: Packed  # see `layout.ROOM`
-    tier: Packed | None  # see `layout.TIER`
+    tier: Packed | None = None  # see `layout.TIER`
     # While the index grows: the larger one, and one word that counts the buckets moved to it.
     next_index: Block | None = None
     moved: Words | None = None
@@ -207,7 +207,7 @@ class Storage:
     `shard` is the table's place among the shards and their number, which split `max_rows`.
     """
 
-    is_tiered = False
+    _most_room = MAX_ROWS_PER_TABLE
     # Its table's, once other threads may use that.
     lock: "threading.RLock | None" = None
 
@@ -217,7 +217,6 @@ class Storage:
         state_width: int,
         allocate: Allocator,
         shard: tuple[int, int],
-        tier: Packed | None = None,
     ) -> None:
         self.allocate = allocate
         self.room = packed((0, 0))
@@ -232,8 +231,7 @@ class Storage:
             index=allocate(2 * layout.LINE_BYTES),
             weights=Plane((4 if options.dtype == "float32" else 2) * options.dim),
             tags=Plane(layout.TAG_BYTES),
-            state=_state_plane(state_width) if tier is None else Plane(4 * state_width),
-            tier=tier,
+            state=_state_plane(state_width),
             usage=Plane(0 if options.max_rows is None else layout.USAGE_BYTES),
             counts=Plane(8 * options.count),
             max_rows=_share_of(options.max_rows, shard),
@@ -249,6 +247,11 @@ class Storage:
 
     def __len__(self) -> int:
         return int(self.header[layout.LIVE_ROWS])
+
+    @property
+    def is_tiered(self) -> bool:
+        """Whether rows may be on disk."""
+        return self.view.tier is not None
 
     @property
     def used_bytes(self) -> int:
@@ -380,7 +383,7 @@ class Storage:
             return
         new_rows += int(share * min(_MOST_WRITES_AHEAD * new_rows, page_rows))
         rows = len(self) + self.room[layout.PROMISED] + new_rows
-        if rows > (self.view.max_rows or rows):
+        if rows > min(self.view.max_rows or rows, self._most_room):
             return
         with suppress(MemoryError):
             if rows > self.room[layout.RESERVED]:
@@ -413,7 +416,7 @@ class Storage:
             index_bytes *= 2
         # A segment costs memory only as it fills, so the system is asked again every few rows.
         stride = min(rows // 8, (64 << 20) // view.row_bytes)
-        room = min(rows + stride, _rows_in(segments), _index_room(index_bytes))
+        room = min(rows + stride, _rows_in(segments), _index_room(index_bytes), self._most_room)
         needed = (room - len(self)) * view.row_bytes + (index_bytes > len(view.index)) * index_bytes
         list_bytes = eviction.shortlist_bytes(_rows_in(segments))
         new_list = view.shortlist is not None and list_bytes > len(view.shortlist)

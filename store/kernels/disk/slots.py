@@ -3,12 +3,24 @@
 from ....core.native.arrays import Words
 from ....core.native.intrinsics import field, load_u32, prefetch, set_field, store_u32
 from ....core.native.jit import called, inlined, kernel
-from ..layout import HEADER, LOOKAHEAD, STATE, TAG_VERSION, TAGS, TIER, USED_ROWS, WEIGHTS, record
+from ..layout import (
+    GENERATION,
+    HEADER,
+    LOOKAHEAD,
+    STATE,
+    STATE_WIDTH,
+    TAG_VERSION,
+    TAGS,
+    TIER,
+    USED_ROWS,
+    VIEW_GENERATION,
+    WEIGHTS,
+    record,
+)
 from ..tier import (
     EXTENT_BITS,
     FREE_SLOT,
     HAND,
-    IS_SHUFFLED,
     LIVE,
     NONE,
     ON_DISK,
@@ -46,8 +58,6 @@ def take_slot(view: int, row: int, number: int, credit: int) -> int:
         set_field(tier, USED_SLOTS, slot + 1)
     else:
         set_field(tier, FREE_SLOT, load_u32(owner_of(view, slot) + OWNER_RECORD))
-    if slot != row:
-        set_field(tier, IS_SHUFFLED, 1)
     owner = owner_of(view, slot)
     store_u32(owner, row)
     store_u32(owner + OWNER_RECORD, number)
@@ -65,6 +75,20 @@ def free_slot(view: int, slot: int) -> None:
     store_u32(owner_of(view, slot) + OWNER_RECORD, field(tier, FREE_SLOT))
     set_field(tier, FREE_SLOT, slot)
     set_field(tier, RESIDENT, field(tier, RESIDENT) - 1)
+
+
+@kernel
+def adopt_rows(view: int) -> None:
+    """Give each row of a plain table the slot of its number, and make this view the valid one."""
+    used = field(field(view, HEADER), USED_ROWS)
+    for row in range(used):
+        if field(view, STATE_WIDTH) == 1:  # it lies where the place belongs
+            store_u32(record(view, STATE, row), read_place(view, row))
+        take_slot(view, row, NONE, _FIRST_CREDIT)
+    for row in range(used):
+        if load_u32(record(view, TAGS, row) + TAG_VERSION) & 1:
+            free_slot(view, row)
+    set_field(field(view, HEADER), GENERATION, field(view, VIEW_GENERATION))
 
 
 @inlined

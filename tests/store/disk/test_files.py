@@ -14,6 +14,7 @@ from checkpointed import load, row_bytes, save
 from helpers import assert_equal, refused
 
 import sparseloom as sl
+from sparseloom.store.commit.shard_step import Step
 from sparseloom.store.disk import files, reads
 from sparseloom.store.disk.storage import TieredStorage
 from sparseloom.store.transfer import copier
@@ -162,6 +163,25 @@ def test_a_shard_with_a_full_disk_stops_the_step_on_all(tmp_path):
         model(-1 - IDS[:900]).sum().backward()
         optimizer.step()
         assert len(model.table) == ROWS + 900
+
+
+def test_a_step_that_was_prepared_while_its_table_fitted_needs_no_read(tmp_path, monkeypatch):
+    store, prepare = sl.Store(), Step.prepare
+    table = store.create_table("t", DIM, init="zeros", disk=tmp_path, memory_rows=1000)
+    table.put(IDS[:100], torch.zeros(100, DIM))
+
+    def prepare_and_outgrow_memory(step, reserve):
+        prepare(step, reserve=True)  # as on one of several shards
+        for some in IDS[200:].split(500):
+            table.put(some, torch.zeros(len(some), DIM))
+        monkeypatch.setattr(reads.Reads, "run", None)
+
+    monkeypatch.setattr(Step, "prepare", prepare_and_outgrow_memory)
+    with sl.use_store(store):
+        step = "t", IDS[:200], torch.ones(200, DIM), "s", 0, 0, 1, 1.0, 1.0
+        sl.sparse_gradient_commit_wait(sl.sparse_gradient_commit_async(*step))
+    monkeypatch.undo()
+    assert len(table) == ROWS and table.lookup(IDS).sum() == -200 * DIM
 
 
 @pytest.mark.parametrize("fault", ["a bit", "zeros", "another record", "a short file", "a read"])

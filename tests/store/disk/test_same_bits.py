@@ -27,14 +27,14 @@ from sparseloom.store.transfer import sorted_rows
 class Twins:
     """Each call goes to a module on disk and to one in memory, and their results must be equal."""
 
-    def __init__(self, seed, folder, make=None):
+    def __init__(self, seed, folder, make=None, budgets=(1, 7, 150)):
         self.random = choose = random.Random(seed)
         self.dim, self.folder = choose.choice([1, 3, 16, 70]), folder
         options = {"seed": seed, "count": True, "dtype": choose.choice(["float32", "bfloat16"])}
         options |= choose.choice(
             [{}, {"max_rows": 400}, {"max_rows": 300, "evict": "lfu", "admit_after": 2}]
         )
-        tier = {"disk": folder, "memory_rows": choose.choice([1, 7, 150])}
+        tier = {"disk": folder, "memory_rows": choose.choice(budgets)}
         make = make or sl.Store().create_table
         tables = make("disk", self.dim, **options, **tier), make("memory", self.dim, **options)
         self.modules = [sl.EmbeddingBag(self.dim, table=each, mode="mean") for each in tables]
@@ -106,6 +106,11 @@ class Twins:
 @pytest.mark.parametrize("seed", range(15))
 def test_any_sequence_of_calls(tmp_path, seed):
     Twins(seed, tmp_path).run(40)
+
+
+@pytest.mark.parametrize("seed", range(15, 25))
+def test_a_table_that_fits_for_a_while(tmp_path, seed):
+    Twins(seed, tmp_path, budgets=(350, 600, 800, 5000)).run(40)
 
 
 @table_servers.on_stores("shm", "mixed")
@@ -221,6 +226,29 @@ def test_ctrl_c_anywhere_in_a_change_of_optimizer_keeps_the_rows(tmp_path):
             table.put(*before, keep_state=True)
             assert_equal(table.items(), before)
             assert (backend.optimizer_state().values == state).all()
+    assert place > 20
+
+
+def test_ctrl_c_anywhere_in_the_write_that_outgrows_memory_keeps_rows_and_state(tmp_path):
+    ids, rows = torch.arange(100), torch.randn(100, 4)
+    for place in itertools.count():
+        options = {"optimizer": "rowwise_adagrad", "disk": tmp_path, "memory_rows": 40}
+        table = sl.Store().create_table("t", 4, **options)
+        backend = table._handle.backend
+        table.update(ids[:40], rows[:40])
+        table.erase(ids[30:35])
+        before, state = table.lookup(ids[:30]), backend.optimizer_state().values[:30]
+        assert not backend.storage.is_tiered
+        try:
+            with fault_at(place, takes_signals, raising(KeyboardInterrupt)):
+                backend.storage.reserve(60)
+            break
+        except KeyboardInterrupt:
+            for some in ids[30:].split(10):
+                table.put(some, rows[some])
+            assert table.stats()["disk"]["rows_on_disk"] == 60
+            assert_equal(table.lookup(ids), torch.cat([before, rows[30:]]))
+            assert (backend.optimizer_state().values[:30] == state).all()
     assert place > 20
 
 
