@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 from ...core.errors import DiskError
 from ...core.native.arrays import Words
-from ...core.process.locks import Lockable
+from ...core.process.locks import Lockable, fork_safe_lock
 from ...core.profiling import profiled
 from ..kernels.disk import slots
 from ..kernels.disk.slots import PREFETCH, WRITE
@@ -21,6 +21,8 @@ Tiered = Any
 Wanted = Sequence[tuple[Tiered, Words]]
 
 _ROWS_AT_ONCE = 1 << 15
+# Two prefetches at once would overfill the disk's queue, and delay the rows that are needed first.
+_PREFETCH_TURN = fork_safe_lock()
 
 
 class HasStorage(Lockable, Protocol):
@@ -90,7 +92,8 @@ def _read(
                     starts = range(len(sources), len(rows), _ROWS_AT_ONCE)
                     waiting += [(storage, rows[n : n + _ROWS_AT_ONCE]) for n in reversed(starts)]
                     break
-            reads.run()
+            with _PREFETCH_TURN if purpose == PREFETCH else contextlib.nullcontext():
+                reads.run()
             for storage, rows, places, sources in parts:
                 with lock_of(storage):
                     if purpose == PREFETCH:

@@ -24,6 +24,7 @@ from .storage import Storage
 class Writable(Lockable, Protocol):
     name: str
     dim: int
+    is_tiered: bool
     storage: Storage
     retention: Retention
     optimizer: OptimizerSettings

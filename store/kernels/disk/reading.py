@@ -36,7 +36,8 @@ from ..tier import (
 _CALLS = {"x86_64": (206, 209, 208), "aarch64": (0, 2, 4)}
 HAS_AIO = sys.platform == "linux" and platform.machine() in _CALLS
 _SETUP, _SUBMIT, _GET_EVENTS = _CALLS.get(platform.machine(), (0, 0, 0))
-DEPTH = 128
+# Many disks queue 128 requests. Beyond that, Linux's own threads take a core to feed them.
+DEPTH = 112
 
 # A request is Linux's `struct iocb`, in int64 words. FILE has the descriptor in its upper half.
 # The first word comes back with its event; afterwards it says whether the read was whole.
