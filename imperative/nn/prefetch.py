@@ -12,6 +12,7 @@ import torch
 from ...core.checks import check_int
 from ...core.dispatch import apply
 from ...core.errors import InvalidArgumentError, SparseloomError
+from ...core.process.cores import move_to, other_cores
 from ...ops.table.rows import PrefetchRows
 from ..conversion import as_ids
 from ..table import Table, references
@@ -37,6 +38,8 @@ class _Job:
         # Copies, since the caller may change a batch while a thread reads it.
         self.found = [(table, ids.clone()) for table, ids in found]
         self.failure: Exception | None = None
+        # Linux tends to wake a reader on the loop's core, where it holds up the step.
+        self.cores = other_cores()
 
     def require_unchanged(self, found: Ids) -> None:
         if not all(torch.equal(a, b) for (_, a), (_, b) in zip(found, self.found, strict=False)):
@@ -163,6 +166,7 @@ def _read_rows(jobs: SimpleQueue[_Job | None], is_closed: threading.Event) -> No
             # The lookup of the batch will meet the same fault, and report it.
             with contextlib.suppress(SparseloomError):
                 if job.found and not is_closed.is_set():
+                    move_to(job.cores)
                     tables, ids = zip(*job.found, strict=True)
                     apply(PrefetchRows(references(tables)), *ids)
         except Exception as error:

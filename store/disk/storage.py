@@ -31,7 +31,7 @@ from .reads import PAGE, Reads
 
 _FIRST_INDEX_LOAD, _HIGHEST_INDEX_LOAD = 0.55, 0.8
 # The share of dead records from which a thread compacts, and from which writers do it themselves.
-_TOLERATED_WASTE, _MOST_WASTE = 0.3, 0.6
+_TOLERATED_WASTE, _MOST_WASTE = 0.45, 0.7
 _SLOTS_WORTH_FREEING, _KEPT_ORDERS, _READ_BYTES = 4096, 4, 16 << 20
 # Tables that fill alike would all compact at once, and take the cores from training.
 _TURN = fork_safe_lock()

@@ -1,6 +1,7 @@
 import gc
 import importlib
 import itertools
+import os
 import threading
 
 import pytest
@@ -82,6 +83,14 @@ def test_it_takes_only_depth_batches_ahead_and_ends_with_its_loop(tier):
             raise KeyError
     gc.collect()
     assert not readers()
+
+
+def test_readers_leave_one_core_to_the_loop_and_the_loop_keeps_all(tier):
+    module, cores = sl.Embedding(2, **tier), os.sched_getaffinity(0)
+    fill(module.table)
+    for _ in sl.prefetch([IDS[:9]], module):
+        fewest = min(len(os.sched_getaffinity(each.native_id)) for each in readers())
+    assert (fewest, os.sched_getaffinity(0)) == (max(len(cores) - 1, 1), cores)
 
 
 def test_errors_come_after_the_batches_before_them(tier):
