@@ -3,6 +3,7 @@
 It needs fio, 14 GB of memory, and 40 GB in the temporary folder, which must allow direct I/O.
 """
 
+import ctypes
 import json
 import subprocess
 import tempfile
@@ -24,6 +25,7 @@ import sparseloom as sl
 
 DIM, BATCH, PIECE = 64, 4096, 1 << 14
 ROW_BYTES = 4 * (DIM + 1)  # with row-wise Adagrad's state
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
 def ids_of(rows: np.ndarray) -> torch.Tensor:
@@ -148,19 +150,30 @@ def larger_than_memory(folder: str, rows: int, warming: int) -> None:
     print_row(bare, share, f"{rate:,.0f}", rate / fio, rocks, rocks / bare)
 
     in_memory, on_disk = dlrm_step(Tables(rows)), dlrm_step(tables)
-    ways = {
-        "In memory": lambda: mean_ms(in_memory, some(14)),
-        "On disk": lambda: mean_ms(on_disk, some(14)),
+    ways = (
+        lambda: mean_ms(in_memory, some(14)),
+        lambda: mean_ms(on_disk, some(14)),
         # Without the last steps, during which there is nothing more to read.
-        "With `prefetch`": lambda: mean_ms(
-            on_disk, islice(sl.prefetch(some(17), tables.module), 14)
-        ),
-    }
-    times = np.median([[way() for way in ways.values()] for _ in range(5)], axis=0).tolist()
+        lambda: mean_ms(on_disk, islice(sl.prefetch(some(17), tables.module), 14)),
+    )
+
+    def compare(case: str) -> None:
+        times = np.median([[way() for way in ways] for _ in range(5)], axis=0).tolist()
+        print_row(case, times[0], *(times[0] / own for own in times[1:]))
+
     print()
-    print_head("DLRM", "Step, ms", "Speed over that in memory")
-    for name, own in zip(ways, times, strict=True):
-        print_row(name, own, times[0] / own)
+    print_head("DLRM", "In memory, ms", "On disk, x that speed", "With `prefetch`")
+    compare("malloc as it comes")
+    # As `FAIR_ALLOCATOR` does, but only now, since it would hide in the figures for memory.
+    for option in (M_TRIM_THRESHOLD, M_MMAP_THRESHOLD):
+        ctypes.CDLL(None).mallopt(option, 1 << 30)
+    compare("malloc keeps torch's memory")
+    for _ in range(2 * warming):
+        tables.step(next(batches), grad)
+    compare("The same, while compaction runs")
+    print(
+        f"\nOn disk by then: {tables.total('bytes') / (TABLES * rows * ROW_BYTES):.2f} x the rows"
+    )
 
 
 def all_rows_fit(folder: str) -> None:

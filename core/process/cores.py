@@ -1,16 +1,17 @@
 """Keeps a helping thread off the core of the thread that it helps, where the system allows that."""
 
 import contextlib
+import ctypes
 import os
 
-from ..memory.allocator import libc
+_libc = ctypes.PyDLL(None)
 
 
 def other_cores() -> set[int]:
     """Those that this thread may use, but for the one on which it runs now."""
     if not hasattr(os, "sched_getaffinity"):
         return set()
-    return os.sched_getaffinity(0) - {libc.sched_getcpu()}
+    return os.sched_getaffinity(0) - {_libc.sched_getcpu()}
 
 
 def move_to(cores: set[int]) -> None:
