@@ -22,22 +22,21 @@ from timing import print_head, print_row
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 RATE, SECONDS, ROUNDS = 500, 8, 3
-CASES = {None: "At rest", "deltas": "A delta of 1% each second", "base": "One new base"}
+CASES = {False: "At rest", True: "A delta of 1% each second"}
 
 
 def exporter(folder: Path, pipe: Connection) -> None:
-    """While it is told to, it exports a delta of 1% each second, or one new base."""
+    """While it is told to, it exports a delta of 1% each second."""
     os.nice(19)
     torch.set_num_threads(1)
-    trained, work = Trained(ROWS), None
+    trained, work = Trained(ROWS), False
     trained.export(folder, incremental=True)
     pipe.send([json.dumps({"ids": each.tolist()}) for each in trained.requests(5000, 1)[0]])
     while True:
         started = time.monotonic()
         if work:
             trained.change_one_percent()
-            trained.export(folder, incremental=work == "deltas")
-            work = work if work == "deltas" else None
+            trained.export(folder, incremental=True)
         if pipe.poll(max(started + 1 - time.monotonic(), 0)):
             pipe.send(work := pipe.recv())
 
@@ -80,14 +79,12 @@ def main() -> None:
             client = http.client.HTTPConnection(*listener.getsockname(), timeout=120)
             version_of(client)
             found: dict[str, list[float]] = {name: [] for name in CASES.values()}
-            for number, work in enumerate(["deltas", *[None, "deltas"] * ROUNDS, "base"]):
+            for number, work in enumerate([True, *[False, True] * ROUNDS]):
                 pipe.send(work)
                 pipe.recv()
                 time.sleep(0.3)
                 before, own = version_of(client), latencies(client, bodies)
-                while work == "base" and version_of(client) == before:
-                    own += latencies(client, bodies)
-                assert work != "deltas" or version_of(client) >= before + SECONDS - 1
+                assert not work or version_of(client) >= before + SECONDS - 1
                 found[CASES[work]] += own if number else []  # the first warms up
         finally:
             server.terminate()

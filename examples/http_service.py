@@ -10,7 +10,6 @@ job and the service share, so either may restart without the other.
 """
 
 import contextlib
-import gc
 import itertools
 import os
 import sys
@@ -58,7 +57,6 @@ def train(folder):
 @contextlib.asynccontextmanager
 async def lifespan(app):
     torch.set_num_threads(1)  # there is a worker for each core
-    gc.freeze()  # a full collection of torch's objects would hold up requests for 0.1 s
     app.state.model = sl.load_model(os.environ["MODEL"], mmap=True, follow=0.2)
     yield
 

@@ -1,9 +1,7 @@
 """Holds a folder's version, and moves to the newest: on request, or in a thread."""
 
-import contextlib
 import logging
 import os
-import sys
 import threading
 import time
 import weakref
@@ -13,6 +11,7 @@ import torch
 
 from ....core.errors import InvalidArgumentError, SparseloomError
 from ....core.memory.headroom import reports_out_of_memory
+from ....core.process.cores import give_way
 from ....core.process.locks import fork_safe_lock
 from ..files.folder import read_newest
 from .gate import Gate
@@ -21,8 +20,6 @@ from .version import Version
 _log = logging.getLogger("sparseloom.serving")
 # After a failure the thread rests so many times as long, since a damaged base is slow to find out.
 _REST_AFTER_FAILURE = 10
-# Calls on its core go first. With less priority still, it could hold the GIL while it waits.
-_NICENESS = 10
 
 
 class Follower:
@@ -103,9 +100,7 @@ class Follower:
 
 
 def _follow(reference: "weakref.ref[Follower]", period: float, stopped: threading.Event) -> None:
-    if sys.platform == "linux":  # where this is for one thread
-        with contextlib.suppress(OSError):
-            os.nice(_NICENESS)
+    give_way()
     rest, reported = period, None
     while not stopped.wait(rest) and (follower := reference()):
         started = time.monotonic()
