@@ -3,6 +3,7 @@
 import gc
 import os
 import signal
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -104,6 +105,17 @@ def test_a_follower_logs_a_damaged_delta_once_and_goes_on_from_the_next_base(tmp
     assert path.name in record.getMessage()
     loaded.stop_following()
     assert not following_threads()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there has a thread its own priority")
+def test_the_following_thread_alone_gives_way(tmp_path):
+    Scorer().publish(tmp_path)
+    before, others = os.nice(0), following_threads()
+    loaded = sl.load_model(tmp_path, follow=0.002)
+    (thread,) = set(following_threads()) - set(others)
+    wait_until(lambda: os.getpriority(os.PRIO_PROCESS, thread.native_id) == min(before + 10, 19))
+    assert os.nice(0) == before
+    loaded.stop_following()
 
 
 @pytest.mark.parametrize("during", ["call", "refresh"])
