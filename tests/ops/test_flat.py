@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from helpers import assert_equal, refused, unchanged
+from servers import freeze
 from table_servers import on_every_store, on_stores
 
 import sparseloom as sl
@@ -129,8 +130,7 @@ def test_a_server_that_is_held_up_shows_as_queue_wait(table, three_servers, monk
         return receive(*arguments, **options)
 
     monkeypatch.setattr(ShmChannel, "receive", hold_then_receive)
-    os.kill(pid, signal.SIGSTOP)
-    os.waitid(os.P_PID, pid, os.WSTOPPED | os.WNOWAIT)
+    freeze(pid)
     sl.local_update_flat("table", KEYS, GRADS)
     profile = sl.last_update_profile()
     assert min(profile["wait"], profile["server_queue_wait"]) >= 300

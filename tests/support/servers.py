@@ -1,8 +1,10 @@
 """Servers, members and a TCP relay for tests of the control plane. All stay on loopback."""
 
 import contextlib
+import os
 import queue
 import select
+import signal
 import socket
 import subprocess
 import sys
@@ -27,10 +29,21 @@ def eventually(condition, seconds=60):
         time.sleep(0.01)
 
 
-def is_running(pid):
+def _state(folder):
+    """The letter for a process or thread in /proc. One that is gone counts as a zombie."""
     with contextlib.suppress(OSError):
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
-    return False
+        return (folder / "stat").read_text().rpartition(") ")[2][0]
+    return "Z"
+
+
+def is_running(pid):
+    return _state(Path(f"/proc/{pid}")) != "Z"
+
+
+def freeze(pid):
+    """Waits for every thread, since they can still answer after the signal has been sent."""
+    os.kill(pid, signal.SIGSTOP)
+    eventually(lambda: all(_state(each) in "TZ" for each in Path(f"/proc/{pid}/task").iterdir()))
 
 
 def in_background(function, *args, **kwargs):

@@ -6,7 +6,7 @@ import signal
 import time
 
 import pytest
-from servers import TOKEN, eventually, in_background, members, python_process
+from servers import TOKEN, eventually, freeze, in_background, members, python_process
 
 from sparseloom.comm.group.client import GroupClient
 from sparseloom.comm.rpc.server_process import start_server
@@ -53,7 +53,7 @@ def assert_lost_within(seconds, client, message):
 
 def frozen_member():
     with pair("input(); client.barrier('alone', [1])") as (client, process):
-        process.send_signal(signal.SIGSTOP)
+        freeze(process.pid)
         assert_lost_within(10, client, "rank 1 died")
         process.send_signal(signal.SIGCONT)
         assert "PeerLostError" in process.communicate("\n", timeout=20)[1]
@@ -83,7 +83,7 @@ def lost_server(how):
 
 def server_that_never_answers():
     with group_server() as server:
-        os.kill(server.pid, signal.SIGSTOP)
+        freeze(server.pid)
         start = time.monotonic()
         with pytest.raises(PeerLostError, match=f"{server.address} does not answer"):
             GroupClient(server.address, TOKEN)

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 from namespaces import linked_hosts
-from servers import TOKEN, eventually, python_process
+from servers import TOKEN, eventually, freeze, python_process
 from torch.distributed import HashStore, TCPStore
 
 import sparseloom as sl
@@ -82,7 +82,7 @@ def test_a_host_that_has_finished_does_not_wait_for_a_frozen_one(hosts, launch):
     eventually(lambda: any(f":{29400:04X} " in read(table) for table in with_port), 120)
     second = launch(0, f"{meeting} --max-restarts 2", 0)
     assert all("started" in each.stdout.readline() for each in (first, second))
-    first.send_signal(signal.SIGSTOP)
+    freeze(first.pid)
     assert failure_of(second).startswith("the host at 127.0.0.1:29400, where the job's")
 
 
@@ -141,7 +141,7 @@ def test_a_round_that_ends_late_does_not_stop_the_watch_over_the_next(monkeypatc
 
 
 def test_init_keeps_its_timeout_when_rank_0_is_frozen(store_process, monkeypatch, run_python):
-    store_process.send_signal(signal.SIGSTOP)
+    freeze(store_process.pid)
     monkeypatch.delenv("SPARSELOOM_GROUP", raising=False)
     monkeypatch.setenv("SPARSELOOM_TOKEN", TOKEN)
     monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")

@@ -12,7 +12,7 @@ import pytest
 import torch
 from helpers import assert_equal
 from ranks import TOKEN, Ranks
-from servers import eventually, is_running
+from servers import eventually, freeze, is_running
 
 import sparseloom as sl
 from sparseloom.comm.rpc.connection import Connection
@@ -181,7 +181,7 @@ def test_a_killed_server_is_named_on_every_rank(pair, victim, moment):
         if moment == "prepared":
             pair.run(step, on=[1])
             eventually(lambda: status(first.address)["sessions"][0]["waiting_for"] == [0])
-            os.kill(pair.processes[1].pid, signal.SIGSTOP)  # or it would finish the step
+            freeze(pair.processes[1].pid)  # or it would finish the step
             errors = pair.run(step_and_kill, doomed.pid, moment, on=[0])
             os.kill(pair.processes[1].pid, signal.SIGCONT)
             errors += pair.run(wait, on=[1])

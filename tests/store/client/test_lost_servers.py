@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import assert_equal, refused
-from servers import TOKEN, Relay, eventually, in_background
+from servers import TOKEN, Relay, eventually, freeze, in_background
 from table_servers import connect, kill, needs_shared_memory, start, started, status
 
 import sparseloom as sl
@@ -114,9 +114,8 @@ def test_a_frozen_server_is_lost_and_not_merely_slow():
     with started(1) as (server,), contextlib.ExitStack() as stack:
         calls = [step(open_table(stack, [server], kind)) for kind in ("shm", "tcp")]
         calls.append(partial(CALLS["update"], open_table(stack, [server], "shm")))
-        os.kill(server.pid, signal.SIGSTOP)
+        freeze(server.pid)
         stack.callback(os.kill, server.pid, signal.SIGCONT)
-        os.waitpid(server.pid, os.WUNTRACED)
         for call in [in_background(call) for call in calls]:
             error = call.exception(100)
             assert isinstance(error, sl.PeerLostError) and server.address in str(error)
