@@ -40,10 +40,14 @@ def is_running(pid):
     return _state(Path(f"/proc/{pid}")) != "Z"
 
 
+def thread_states(pid):
+    return {_state(each) for each in Path(f"/proc/{pid}/task").iterdir()}
+
+
 def freeze(pid):
     """Waits for every thread, since they can still answer after the signal has been sent."""
     os.kill(pid, signal.SIGSTOP)
-    eventually(lambda: all(_state(each) in "TZ" for each in Path(f"/proc/{pid}/task").iterdir()))
+    eventually(lambda: thread_states(pid) <= {"T", "Z"})
 
 
 def in_background(function, *args, **kwargs):

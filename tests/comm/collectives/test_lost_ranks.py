@@ -1,20 +1,18 @@
 """Ranks and servers that die, fail or finish, with no launcher to end the survivors."""
 
 import atexit
-import contextlib
 import ctypes
 import gc
 import os
 import signal
 import sys
 import time
-from pathlib import Path
 
 import pytest
 import torch
 from namespaces import linked_hosts
 from ranks import BACKENDS, Ranks, Uncaught, telling_when_it_waits
-from servers import eventually, in_background
+from servers import eventually, in_background, thread_states
 
 import sparseloom as sl
 from sparseloom.comm.rpc.server_process import start_server
@@ -156,12 +154,6 @@ def abandon_a_call_and_hold_the_gil_at_exit(peer, fifo):
     sys.setswitchinterval(60)
 
 
-def all_threads_sleep(process):
-    stats = Path(f"/proc/{process.pid}/task").glob("*/stat")
-    with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # a thread has just ended
-        return all(stat.read_text().rpartition(")")[2].split()[0] == "S" for stat in stats)
-
-
 @pytest.mark.real_start
 def test_an_abandoned_gloo_call_that_ends_during_exit_does_not_abort(tmp_path):
     os.mkfifo(fifo := tmp_path / "go on")
@@ -170,6 +162,6 @@ def test_an_abandoned_gloo_call_that_ends_during_exit_does_not_abort(tmp_path):
         ranks.run(abandon_a_call_and_hold_the_gil_at_exit, peer.pid, fifo, on=[0])
         exit_codes = in_background(ranks.finish, [0])
         assert peer.wait(60) == -signal.SIGKILL
-        eventually(lambda: all_threads_sleep(exiting), 60)
+        eventually(lambda: thread_states(exiting.pid) == {"S"}, 60)
         fifo.write_bytes(b"x")
         assert exit_codes.result() == [0]

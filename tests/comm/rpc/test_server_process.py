@@ -4,7 +4,7 @@ import signal
 from pathlib import Path
 
 import pytest
-from servers import TOKEN, eventually, members, python_process
+from servers import TOKEN, eventually, is_running, members, python_process
 
 from sparseloom.comm.hosts import parse_address
 from sparseloom.comm.rpc import server_process
@@ -20,13 +20,6 @@ def server():
     server = start_server("comm.group.server", token=TOKEN)
     yield server
     server.stop()
-
-
-def has_ended(pid):
-    try:
-        return "zombie" in Path(f"/proc/{pid}/status").read_text()
-    except (FileNotFoundError, ProcessLookupError):
-        return True
 
 
 @pytest.mark.real_start
@@ -61,9 +54,9 @@ def test_a_dead_owners_forked_child_does_not_keep_the_server():
     """
     with python_process(source) as owner:
         pid = int(owner.stdout.readline())
-        assert not has_ended(pid)
+        assert is_running(pid)
         owner.kill()
-        eventually(lambda: has_ended(pid))
+        eventually(lambda: not is_running(pid))
 
 
 @contextlib.contextmanager
@@ -82,9 +75,9 @@ def owned_server(module="comm.group.server", package=PACKAGE):
         (guard,) = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
         try:
             yield owner, int(pid), address
-            eventually(lambda: has_ended(pid) and has_ended(guard), 60)
+            eventually(lambda: not is_running(pid) and not is_running(guard), 60)
         finally:
-            if not has_ended(pid):
+            if is_running(pid):
                 os.kill(int(pid), signal.SIGKILL)
 
 
@@ -121,7 +114,7 @@ def test_a_stuck_server_is_killed_once_it_has_neither_owner_nor_clients(tmp_path
         owner.kill()
         # A client may be waiting for a long request, so the guard's 5 s pass unused.
         with pytest.raises(AssertionError):
-            eventually(lambda: has_ended(pid), 7)
+            eventually(lambda: not is_running(pid), 7)
 
 
 def test_a_failed_start_says_why(server):

@@ -5,25 +5,18 @@ import os
 import signal
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from helpers import assert_equal
 from served_models import IDS, Scorer, deltas_of, flip_byte
+from servers import eventually
 
 import sparseloom as sl
 from sparseloom.imperative.export.serving.version import Version
 
 both_ways = pytest.mark.parametrize("mmap", [False, True])
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.002)
 
 
 def following_threads():
@@ -94,12 +87,12 @@ def test_a_follower_logs_a_damaged_delta_once_and_goes_on_from_the_next_base(tmp
     with loaded._follower.lock:
         model.change().publish(tmp_path)
         flip_byte(path := tmp_path / deltas_of(tmp_path)[0], -1)
-    wait_until(lambda: "staying at version 1" in caplog.text)
+    eventually(lambda: "staying at version 1" in caplog.text)
     assert path.name in str(loaded.refresh_error)
     assert_equal(loaded(IDS), good)
     os.utime(path, (0, 0))  # the damage may fall into the clock tick of the write
     expected = model.change().publish(tmp_path)
-    wait_until(lambda: loaded.version == 3 and loaded.refresh_error is None)
+    eventually(lambda: loaded.version == 3 and loaded.refresh_error is None)
     assert_equal(loaded(IDS), expected)
     (record,) = [each for each in caplog.records if each.name == "sparseloom.serving"]
     assert path.name in record.getMessage()
@@ -113,7 +106,7 @@ def test_the_following_thread_alone_gives_way(tmp_path):
     before, others = os.nice(0), following_threads()
     loaded = sl.load_model(tmp_path, follow=0.002)
     (thread,) = set(following_threads()) - set(others)
-    wait_until(lambda: os.getpriority(os.PRIO_PROCESS, thread.native_id) == min(before + 10, 19))
+    eventually(lambda: os.getpriority(os.PRIO_PROCESS, thread.native_id) == min(before + 10, 19))
     assert os.nice(0) == before
     loaded.stop_following()
 
@@ -143,7 +136,7 @@ def test_the_thread_ends_with_its_model(tmp_path):
     assert len(following_threads()) == 1
     del loaded
     gc.collect()
-    wait_until(lambda: not following_threads())
+    eventually(lambda: not following_threads())
 
 
 def test_a_forked_worker_follows_too_and_both_exit(run_python):
