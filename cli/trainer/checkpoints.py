@@ -5,6 +5,7 @@ be saved together, and after a kill at any moment, `best` holds the resumed run'
 """
 
 from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -59,18 +60,27 @@ class Checkpoints:
         """The model's tables must still be empty."""
         self._folder, self._model, self._optimizers = folder, model, optimizers
         self._untrained = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+        self._saving: Future[Path] | None = None
 
     def save(self, position: Position, progress: Progress, *, is_best: bool = False) -> None:
+        """In the background, once the one before has ended."""
+        self.wait()
         losses = all_gather(torch.tensor([progress.own_loss], dtype=torch.float64)).tolist()
         point = ResumePoint(position, progress.epochs, losses, progress.seconds)
-        save_checkpoint(
+        self._saving = save_checkpoint(
             self._folder / (_BEST if is_best else _LATEST),
             self._model,
             self._optimizers,
             extra=msgspec.to_builtins(point),
             incremental=not is_best,  # an epoch changes every row
             keep=1,
+            background=True,
         )
+
+    def wait(self) -> None:
+        """Until the last save is on the disk. Raises its error."""
+        if self._saving is not None:
+            self._saving.result()
 
     def resume(self) -> tuple[Position, Progress] | None:
         # Only rank 0 need see the folder.

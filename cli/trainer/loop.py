@@ -133,6 +133,7 @@ class _Training:
             self._finish_epoch()
             on_epoch(epochs[-1])
             self._save_if_due(self._reader.position, is_best=self._progress.best is epochs[-1])
+        self._checkpoints.wait()
         best = self._progress.best
         if best is not epochs[-1]:
             self._checkpoints.load_best()
@@ -187,6 +188,7 @@ class _Training:
         if stop_signal or is_scheduled or is_best:
             self._checkpoints.save(position, self._progress, is_best=is_best)
         if stop_signal:
+            self._checkpoints.wait()
             raise Stopped(128 + stop_signal)
 
 

@@ -15,11 +15,13 @@ from typing import Any
 import torch
 
 from ...comm.job import current_job
-from ...core.checks import check_folder
 from ...core.errors import CheckpointError, SparseloomError
-from ...store.checkpoints.loading import TableLoad, check_fit
+from ...core.urls import Url, check_location
+from ...store.checkpoints.background import settle_saves
+from ...store.checkpoints.loading import PieceReader, TableLoad, check_fit
 from ...store.checkpoints.manifest import MANIFEST_FILE, damaged
 from ...store.checkpoints.reading import Checkpoint, no_checkpoint, opened
+from ...store.commit.pending import finish_steps
 from ...store.protocol.safetensors_codec import Tensors
 from ..distributed.agreement import on_every_rank, on_first_rank, require_same
 from ..distributed.shared_tables import share_tables
@@ -38,6 +40,7 @@ from .rank_state import (
     tables_by_key,
 )
 from .renaming import Rename, check_rename
+from .team import JobTeam
 from .trees import unflatten
 
 
@@ -78,7 +81,7 @@ def load_checkpoint(
     """Load a checkpoint, at any number of ranks and shards. Every rank calls this.
 
     Args:
-        path: One version, or a folder of them for the newest.
+        path: One version, or a folder of them for the newest. It may be a URL.
         model: Gets its dense weights, and its rows with their optimizer state.
         optimizers: Those that are to get their settings and dense state back.
         missing_ok: Return None if nothing has been saved yet.
@@ -111,7 +114,7 @@ def load_checkpoint(
         )
         notes = on_first_rank(lambda: load.open(missing_ok))
         if notes is not None:
-            load.run(Path(notes["path"]), notes["ranks"], notes["tables"])
+            load.run(notes["name"], notes["ranks"], notes["tables"])
     return notes and json.loads(notes["extra"])
 
 
@@ -126,7 +129,8 @@ class _Load:
         rename: Rename | None,
         resources: contextlib.ExitStack,
     ) -> None:
-        self._path, self._resources = check_folder("a checkpoint's path", path), resources
+        settle_saves()
+        self._path, self._resources = check_location("a checkpoint's path", path), resources
         self._state = RankState(model, optimizers)
         named = named_tables(tables)
         self._tables, self._asked_for = tables_by_key(self._state, named), dict(named)
@@ -146,9 +150,12 @@ class _Load:
             _check_tables(checkpoint, self._tables)
         checkpoint.verify_superseded()
         self._files = [checkpoint.read(rank_file(rank)) for rank in range(notes["ranks"])]
-        return {**notes, "path": str(checkpoint.path), "tables": _outlines(checkpoint)}
+        name = None if checkpoint.path == self._path else checkpoint.path.name
+        return {**notes, "name": name, "tables": _outlines(checkpoint)}
 
-    def run(self, version: Path, saved_ranks: int, tables: dict[str, TableOutline]) -> None:
+    def run(self, name: str | None, saved_ranks: int, tables: dict[str, TableOutline]) -> None:
+        """`name` is the version's in the folder, unless the path is the version itself."""
+        version = self._path if name is None else self._path / name
         file = version / rank_file(0)
         first, own = hand_out(self._files, saved_ranks)
         self._files = []
@@ -163,7 +170,7 @@ class _Load:
         if current_job().size > 1:
             require_same("the tables to load", [f"{k} from {e}" for k, e in self._sources.items()])
         share_tables({table: key for key, table in self._tables.items()})
-        on_first_rank(self._prepare_tables)
+        self._prepare_tables(version)
         # Before any change, since a filter may turn the warning into an error.
         on_every_rank(lambda: self._warn(version))
         before = on_every_rank(self._state.backup)
@@ -187,7 +194,7 @@ class _Load:
         weights = {"model": match.weights, "module_versions": match.module_versions}
         return {**weights, "optimizers": optimizers, "random": saved["random"]}
 
-    def _warn(self, version: Path) -> None:
+    def _warn(self, version: Path | Url) -> None:
         if self._differences:
             message = f"{version} fits this model only in part; {self._differences}"
             warnings.warn(message, RuntimeWarning, stacklevel=6)
@@ -198,11 +205,17 @@ class _Load:
                 table._handle.gradient.clear()
             table._handle.settled().accept_load()
 
-    def _prepare_tables(self) -> None:
+    def _prepare_tables(self, version: Path | Url) -> None:
+        finish_steps()
         backends = {key: self._tables[key]._handle.settled() for key in self._sources}
-        self._table_load = TableLoad(self._checkpoint, backends, self._sources)
-        self._resources.callback(self._table_load.close)
-        self._table_load.prepare()
+        team = JobTeam("a load", backends)
+
+        def lead() -> None:
+            self._table_load = TableLoad(self._checkpoint, backends, self._sources)
+            self._resources.callback(self._table_load.close)
+            self._table_load.prepare(team=team)
+
+        team.run(lead, PieceReader(version, backends, self._sources, team).read)
 
     @contextlib.contextmanager
     def _undone_on_error(self, before: State) -> Iterator[None]:
@@ -215,7 +228,7 @@ class _Load:
             raise
 
 
-def _blaming(file: Path, action: Callable[[], Any]) -> Callable[[], Any]:
+def _blaming(file: Path | Url, action: Callable[[], Any]) -> Callable[[], Any]:
     """Modules and optimizers refuse a state with errors of any kind."""
 
     def run() -> Any:

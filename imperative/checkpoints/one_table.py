@@ -7,9 +7,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TypeVar
 
-from ...core.checks import check_folder, suggestion
+from ...core.checks import suggestion
 from ...core.errors import CheckpointError, InvalidArgumentError
 from ...core.files import published
+from ...core.urls import Url, check_location
+from ...store.checkpoints.background import wait_for_saves
 from ...store.checkpoints.loading import TableLoad
 from ...store.checkpoints.reading import no_checkpoint, opened
 from ...store.embedded import EmbeddedTable
@@ -47,17 +49,18 @@ def read_table(path: str | os.PathLike[str], key: str) -> Table:
         (tensor([7]), tensor([[1., 2.]]))
     """
     refuse_in_trace("reading a saved table")
-    folder = check_folder("a checkpoint's or an export's path", path)
+    folder = check_location("a checkpoint's or an export's path", path)
     if not isinstance(key, str):
         raise InvalidArgumentError(f"key must be a table's path in the model, got {key!r:.100}")
     if is_export(published(folder_at(folder))):
         table = read_newest(folder, lambda export: _from_export(export, key))
         assert table is not None
         return table
+    wait_for_saves()
     return _from_checkpoint(folder, key)
 
 
-def _from_checkpoint(path: Path, key: str) -> Table:
+def _from_checkpoint(path: Path | Url, key: str) -> Table:
     with opened(path) as checkpoint:
         if checkpoint is None:
             raise no_checkpoint(path)
@@ -80,7 +83,7 @@ def _from_export(export: Export, key: str) -> Table:
     return table_for(TableHandle(table, is_private=True))
 
 
-def _choose(path: Path, tables: Mapping[str, T], key: str) -> T:
+def _choose(path: Path | Url, tables: Mapping[str, T], key: str) -> T:
     if key not in tables:
         raise CheckpointError(
             f"{path} has no table {key!r}{suggestion(key, list(tables))}; its keys are {[*tables]}"

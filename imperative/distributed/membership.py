@@ -13,6 +13,7 @@ from ...core.checks import check_choice, check_int, check_seconds
 from ...core.dispatch import apply
 from ...core.errors import InvalidArgumentError
 from ...ops.distributed.groups import GroupBarrier
+from ...store.checkpoints.background import settle_saves, wait_for_saves
 from ..tracing.context import current_capture
 from .job_store import open_job_store
 
@@ -70,7 +71,8 @@ def init(*, timeout: float = DEFAULT_TIMEOUT, backend: str = "auto") -> None:
     if (job := jobs.joined_job()) is not None and jobs.is_outdated(job):
         jobs.leave(None)
     if jobs.joined_job() is None:
-        jobs.enter(timeout, backend, open_job_store)
+        job = jobs.enter(timeout, backend, open_job_store)
+        job.on_leaving.append(lambda normally: wait_for_saves())
 
 
 def job_of_all_ranks() -> jobs.Job:
@@ -86,8 +88,10 @@ def shutdown() -> None:
 
     Raises:
         CommitError: A sparse step that was still in flight has failed.
+        CheckpointError: A background save has failed.
     """
     jobs.leave(None)
+    settle_saves()
 
 
 def communicator(group: Group | None) -> Communicator:

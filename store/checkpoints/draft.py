@@ -1,83 +1,143 @@
-"""A version of a checkpoint while it is being written."""
+"""Where a version lies while it is being written, and how it then appears whole."""
 
-import itertools
+import errno
+import os
+import random
+import secrets
 import shutil
-import zlib
-from collections import deque
-from concurrent.futures import Future, ThreadPoolExecutor
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-from ...core.files import sync, write_synced
-from ..protocol import safetensors_codec as tensor_bytes
-from ..protocol.safetensors_codec import Tensors
-from ..transfer.copier import SMALLEST_PIECE_BYTES
-from ..transfer.pieces import TableFacts
-from .history import scrap_path
-from .manifest import MANIFEST_FILE, ROWS_FILE_PREFIX, FileSummary, Manifest, encode_manifest
+from ...core.errors import CheckpointError
+from ...core.files import make_folder, sync, write_synced
+from ...core.urls import Url
+from .history import (
+    holding,
+    next_name,
+    remove_scraps,
+    scrap_path,
+    sizes_in,
+    versions_in,
+)
+from .manifest import MANIFEST_FILE, Manifest, encode_manifest
 
-# One file waits for the disk while the next is written and a third is gathered.
-_WRITERS = 2
+_ATTEMPTS_TO_CLAIM = 8
+# The state of `random` itself belongs to the program.
+_chance = random.SystemRandom()
 
 
-class Draft:
-    """A `Sink` that writes its pieces to files. `pieces` has each table's, by number."""
+class Draft(ABC):
+    """Files go to `path`. Another host that finds `sign` in its own folder sees the same `path`."""
 
-    def __init__(self, folder: Path) -> None:
-        self.path = scrap_path(folder)
-        self.path.mkdir()
-        self.piece_bytes = SMALLEST_PIECE_BYTES
-        self.pieces: dict[str, list[int]] = {}
-        self._files: dict[str, Future[FileSummary]] = {}
-        self._writing: deque[Future[FileSummary]] = deque()
-        self._pool = ThreadPoolExecutor(_WRITERS, "sparseloom-checkpoint")
-        self._unwritten: dict[int, Tensors] = {}
-        self._numbers = itertools.count()
-
-    def add_file(self, name: str, tensors: Tensors) -> None:
-        """The arrays must not change until `files` has returned."""
-        while len(self._writing) >= _WRITERS:
-            self._writing.popleft().result()
-        self._files[name] = self._pool.submit(_write_file, self.path / name, tensors)
-        self._writing.append(self._files[name])
-
-    def begin(self, key: str, facts: TableFacts, is_full: bool) -> None:
-        if is_full or key not in self.pieces:
-            self.pieces[key] = []
-
-    def add(self, key: str, piece: Tensors) -> None:
-        """Small pieces share a file, since each sync takes milliseconds."""
-        self.pieces[key].append(number := next(self._numbers))
-        self._unwritten[number] = piece
-        if sum(map(tensor_bytes.size_of, self._unwritten.values())) > self.piece_bytes // 2:
-            self._flush()
-
-    def files(self) -> dict[str, FileSummary]:
-        self._flush()
-        return {name: written.result() for name, written in self._files.items()}
+    name: str
+    path: Path | Url
+    sign: list[str]
 
     def publish(self, manifest: Manifest) -> str:
         """Returns the manifest's checksum."""
         data, checksum = encode_manifest(manifest)
-        write_synced(self.path / MANIFEST_FILE, [data])
-        sync(self.path)
-        self.path.rename(self.path.with_name(manifest.name))
-        sync(self.path.parent)
+        self._require_files(manifest)
+        self._commit(manifest, data)
         return checksum
 
+    @abstractmethod
     def close(self) -> None:
-        self._pool.shutdown(cancel_futures=True)
+        """Removes what was not published."""
+
+    @abstractmethod
+    def _commit(self, manifest: Manifest, data: bytes) -> None: ...
+
+    def _require_files(self, manifest: Manifest) -> None:
+        found = sizes_in(self.path)
+        for name, summary in manifest.files.items():
+            if found.get(name) != summary.bytes:
+                raise CheckpointError(
+                    f"{self.path / name} was written, but is not there in full. Give each job a "
+                    "folder of its own, in which all hosts see a file once it is closed"
+                )
+
+
+class _FolderDraft(Draft):
+    path: Path
+
+    def __init__(self, folder: Path) -> None:
+        remove_scraps(folder)
+        self.name, self.path = next_name(folder), scrap_path(folder)
+        self.sign = [self.path.name]
+        self.path.mkdir()
+
+    def close(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)
 
-    def _flush(self) -> None:
-        if self._unwritten:
-            name = f"{ROWS_FILE_PREFIX}{min(self._unwritten):06}.safetensors"
-            self.add_file(name, tensor_bytes.nest(self._unwritten))
-            self._unwritten = {}
+    def _commit(self, manifest: Manifest, data: bytes) -> None:
+        write_synced(self.path / MANIFEST_FILE, [data])
+        sync(self.path)
+        self.path.rename(self.path.with_name(self.name))
+        sync(self.path.parent)
 
 
-def _write_file(path: Path, tensors: Tensors) -> FileSummary:
-    parts, crc = tensor_bytes.encode(tensors), 0
-    for part in parts:
-        crc = zlib.crc32(part, crc)
-    write_synced(path, parts)
-    return FileSummary(sum(map(len, parts)), crc)
+class _BucketDraft(Draft):
+    """Without rename or lock, files go to their final place, and the manifest comes last.
+
+    A number is used once, so that a late upload of a job that was killed spoils no later version.
+    """
+
+    path: Url
+
+    def __init__(self, folder: Url) -> None:
+        self._may_be_published = False
+        self._claim = f".claim-{secrets.token_hex(8)}"
+        for _ in range(_ATTEMPTS_TO_CLAIM):
+            self.name = next_name(folder)
+            self.path, self.sign = folder / self.name, [self.name, self._claim]
+            # Of two savers that both do this, at least one sees the other.
+            (self.path / self._claim).write([b""])
+            if list(self.path.names()) == [self._claim]:
+                return
+            (self.path / self._claim).unlink(missing_ok=True)
+            time.sleep(_chance.random() / 4)
+        raise OSError(errno.EBUSY, "other jobs are saving there too")
+
+    def close(self) -> None:
+        # A manifest whose upload failed may have arrived all the same.
+        if not self._may_be_published:
+            with suppress(OSError):
+                for name in self.path.sizes().keys() - {self._claim}:
+                    (self.path / name).unlink(missing_ok=True)
+
+    def _commit(self, manifest: Manifest, data: bytes) -> None:
+        self._may_be_published = True
+        (self.path / MANIFEST_FILE).write([data])
+        try:
+            self._require_files(manifest)
+        except CheckpointError:  # a later save of another job has taken it for a failed one
+            (self.path / MANIFEST_FILE).unlink(missing_ok=True)
+            raise
+        with suppress(OSError):
+            (self.path / self._claim).unlink(missing_ok=True)
+
+
+@contextmanager
+def drafting(folder: Path | Url) -> Iterator[Draft]:
+    """On a disk, no other process saves or loads there during the block."""
+    if isinstance(folder, Url):
+        with closing(_BucketDraft(folder)) as in_bucket:
+            yield in_bucket
+        return
+    if not versions_in(folder):
+        make_folder(folder)
+    with holding(folder, to_write=True), closing(_FolderDraft(folder)) as draft:
+        yield draft
+
+
+def find_draft(folder: Path | Url, sign: list[str]) -> Path | Url | None:
+    """Another process's draft, if this one can write to it."""
+    path = folder / sign[0]
+    if isinstance(path, Path):
+        return path if os.access(path, os.W_OK | os.X_OK) else None
+    with suppress(OSError):
+        return path if (path / sign[1]).exists() else None
+    return None

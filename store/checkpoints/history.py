@@ -1,18 +1,22 @@
 """A folder of versions: finding them, following their chains, and removing old ones."""
 
+import errno
 import fcntl
+import logging
 import os
 import re
 import secrets
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from ...core.errors import CheckpointError
 from ...core.files import sync
+from ...core.urls import Url
 from .manifest import (
     MANIFEST_FILE,
     ROWS_FILE_PREFIX,
@@ -26,10 +30,13 @@ from .manifest import (
 LOCK_FILE, _LOCK_SECONDS = ".lock", 300
 _SCRAP = ".checkpoint-{}.tmp"
 
+Place = TypeVar("Place", Path, Url)
+_log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class Version:
-    path: Path
+    path: Path | Url
     manifest: Manifest
     checksum: str
 
@@ -41,45 +48,51 @@ class Version:
     def row_bytes(self) -> int:
         return sum(self.manifest.files[name].bytes for name in self.row_files)
 
-    def check_size(self, name: str) -> None:
-        path, wanted = self.path / name, self.manifest.files[name].bytes
+    def check_sizes(self) -> None:
         try:
-            found = path.stat().st_size
+            sizes = sizes_in(self.path)
         except OSError as error:
-            raise unreadable(path, error) from error
-        if found != wanted:
-            raise damaged(path, f"it has {found:,} bytes in place of {wanted:,}")
+            raise unreadable(self.path, error) from error
+        for name, summary in self.manifest.files.items():
+            if name not in sizes:
+                raise unreadable(self.path / name, OSError(errno.ENOENT, os.strerror(errno.ENOENT)))
+            if sizes[name] != summary.bytes:
+                cause = f"it has {sizes[name]:,} bytes in place of {summary.bytes:,}"
+                raise damaged(self.path / name, cause)
 
 
-def is_version(path: Path) -> bool:
-    return os.path.lexists(path / MANIFEST_FILE) or bool(re.fullmatch(VERSION_PATTERN, path.name))
+def sizes_in(folder: Path | Url) -> dict[str, int]:
+    if isinstance(folder, Url):
+        return folder.sizes()
+    return {entry.name: entry.stat().st_size for entry in os.scandir(folder) if entry.is_file()}
 
 
-def versions_in(folder: Path) -> list[Path]:
+def is_version(path: Path | Url) -> bool:
+    return bool(re.fullmatch(VERSION_PATTERN, path.name)) or _has_manifest(path)
+
+
+def is_there(version: Path | Url) -> bool:
+    """In a bucket, files without a manifest are a save that has not ended, or never will."""
+    return _has_manifest(version) if isinstance(version, Url) else os.path.lexists(version)
+
+
+def versions_in(folder: Place) -> list[Place]:
     """Oldest first."""
-    try:
-        names = [name for name in os.listdir(folder) if re.fullmatch(VERSION_PATTERN, name)]
-    except FileNotFoundError:
-        return []
-    except OSError as error:
-        raise CheckpointError(
-            f"cannot read {folder}: {error.strerror}; name a folder of checkpoints"
-        ) from error
-    return [folder / name for name in sorted(names, key=_number)]
+    found = [folder / name for name in _numbered_in(folder)]
+    return found if isinstance(folder, Path) else list(filter(_has_manifest, found))
 
 
-def next_version(folder: Path) -> Path:
-    latest = max((_number(path.name) for path in versions_in(folder)), default=0)
-    return folder / f"checkpoint-{latest + 1:06}"
+def next_name(folder: Path | Url) -> str:
+    return f"checkpoint-{max(map(_number, _numbered_in(folder)), default=0) + 1:06}"
 
 
-def chain_to(path: Path) -> list[Version]:
+def chain_to(path: Path | Url) -> list[Version]:
     """The versions that make up this one: a full one first, then its deltas."""
     chain = [_read_version(path)]
     while base := chain[0].manifest.base:
         later = chain[0].path
-        wanted = Path(os.path.realpath(later)).parent / base.name
-        if not wanted.is_dir():
+        wanted = _folder_of(later) / base.name
+        if not (wanted.is_dir() if isinstance(wanted, Path) else _has_manifest(wanted)):
             raise CheckpointError(
                 f"the chain is broken: {later} holds only changes to {wanted}, which is missing; "
                 "keep them in one folder"
@@ -103,24 +116,37 @@ def remove_scraps(folder: Path) -> None:
         shutil.rmtree(path, ignore_errors=True)
 
 
-def prune(folder: Path, keep: int) -> None:
+def prune(folder: Place, keep: int) -> None:
     """Keeps the newest versions and their bases. The save has succeeded, so this raises nothing."""
-    with suppress(CheckpointError, OSError):
+    try:
         versions = versions_in(folder)
         needed = {each.path.name for path in versions[-keep:] for each in chain_to(path)}
         # Deltas go before their bases, and each goes whole, so that whatever is left still loads.
         for path in reversed(versions[:-keep]):
-            if path.name not in needed:
+            if path.name in needed:
+                continue
+            if isinstance(path, Url):
+                (path / MANIFEST_FILE).unlink(missing_ok=True)
+            else:
                 path.rename(scrap_path(folder))
                 sync(folder)
-        remove_scraps(folder)
+        if isinstance(folder, Path):
+            remove_scraps(folder)
+        elif versions:
+            for name in _numbered_in(folder):
+                is_older = _number(name) < _number(versions[-1].name)
+                if is_older and name not in needed and not _has_manifest(folder / name):
+                    (folder / name).remove_tree()
+    except (CheckpointError, OSError) as error:
+        _log.warning("old checkpoints in %s could not be removed: %s", folder, error)
 
 
 @contextmanager
-def versions_to_read(path: Path) -> Iterator[list[Path]]:
-    """One version, or all those in a folder. No save removes any during the block."""
+def versions_to_read(path: Place) -> Iterator[list[Place]]:
+    """One version, or all those in a folder. On a disk, no save removes any during the block."""
     is_one = is_version(path)
-    with holding(Path(os.path.realpath(path)).parent if is_one else path, to_write=False):
+    folder = _folder_of(path) if is_one else path
+    with holding(folder, to_write=False) if isinstance(folder, Path) else nullcontext():
         yield [path] if is_one else versions_in(path)
 
 
@@ -160,11 +186,41 @@ def _wait_for_lock(descriptor: int, kind: int, folder: Path) -> None:
     )
 
 
+def _folder_of(version: Path | Url) -> Path | Url:
+    return version.parent if isinstance(version, Url) else Path(os.path.realpath(version)).parent
+
+
+def _has_manifest(path: Path | Url) -> bool:
+    if isinstance(path, Path):
+        return os.path.lexists(path / MANIFEST_FILE)
+    try:
+        return (path / MANIFEST_FILE).exists()
+    except OSError as error:
+        raise _cannot_list(path, error) from error
+
+
+def _numbered_in(folder: Path | Url) -> list[str]:
+    try:
+        names = folder.names() if isinstance(folder, Url) else os.listdir(folder)
+    except OSError as error:
+        if isinstance(folder, Path) and isinstance(error, FileNotFoundError):
+            return []
+        raise _cannot_list(folder, error) from error
+    return sorted((name for name in names if re.fullmatch(VERSION_PATTERN, name)), key=_number)
+
+
+def _cannot_list(folder: Path | Url, error: OSError) -> CheckpointError:
+    remedy = "check the URL and access to it" if isinstance(folder, Url) else None
+    return CheckpointError(
+        f"cannot read {folder}: {error.strerror}; {remedy or 'name a folder of checkpoints'}"
+    )
+
+
 def _number(name: str) -> int:
     return int(name.partition("-")[2])
 
 
-def _read_version(path: Path) -> Version:
+def _read_version(path: Path | Url) -> Version:
     version = Version(path, *read_manifest(path))
     if re.fullmatch(VERSION_PATTERN, path.name) and path.name != version.manifest.name:
         raise CheckpointError(

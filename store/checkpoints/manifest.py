@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import msgspec
 
 from ...core.errors import CheckpointError
+from ...core.urls import Url
 from ..transfer.pieces import TableFacts
 
 MANIFEST_FILE, ROWS_FILE_PREFIX = "manifest.json", "rows-"
@@ -18,9 +19,11 @@ FileName = Annotated[str, msgspec.Meta(pattern=r"\A[a-z]+-[0-9]+\.safetensors\Z"
 VersionName = Annotated[str, msgspec.Meta(pattern=rf"\A{VERSION_PATTERN}\Z")]
 
 
-class FileSummary(msgspec.Struct):
+class FileSummary(msgspec.Struct, omit_defaults=True):
     bytes: int
     crc32: int
+    # For rows from one of several shards: its place, and their number.
+    shard: tuple[int, int] | None = None
 
 
 class Base(msgspec.Struct):
@@ -53,13 +56,13 @@ class _Envelope(msgspec.Struct):
     content: msgspec.Raw
 
 
-def damaged(path: Path, cause: object) -> CheckpointError:
+def damaged(path: Path | Url, cause: object) -> CheckpointError:
     return CheckpointError(
         f"{path} is damaged: {cause}; restore it, or name an earlier checkpoint-NUMBER folder"
     )
 
 
-def unreadable(path: Path, error: OSError) -> CheckpointError:
+def unreadable(path: Path | Url, error: OSError) -> CheckpointError:
     return CheckpointError(
         f"cannot read {path}: {error.strerror}; restore it, or name an earlier "
         "checkpoint-NUMBER folder"
@@ -77,7 +80,7 @@ def encode_manifest(manifest: Manifest) -> tuple[bytes, str]:
     return seal(msgspec.json.format(msgspec.json.encode(manifest), indent=1))
 
 
-def read_manifest(folder: Path) -> tuple[Manifest, str]:
+def read_manifest(folder: Path | Url) -> tuple[Manifest, str]:
     path = folder / MANIFEST_FILE
     try:
         data = path.read_bytes()

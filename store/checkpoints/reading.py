@@ -1,9 +1,8 @@
 """Opens a checkpoint, and reads its files against their checksums."""
 
 import bisect
-import os
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,22 +12,22 @@ import numpy as np
 
 from ...core.errors import CheckpointError, InvalidArgumentError
 from ...core.memory.headroom import require_memory
+from ...core.urls import Url
 from ..options import OptimizerSettings, TableOptions, options_from
 from ..protocol import safetensors_codec as tensor_bytes
 from ..protocol.safetensors_codec import Tensors
 from ..transfer.pieces import check_piece
-from .history import Version, chain_to, versions_to_read
+from .history import Version, chain_to, is_there, versions_to_read
 from .manifest import MANIFEST_FILE, ROWS_FILE_PREFIX, damaged, unreadable
 
 
 class Checkpoint:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path | Url) -> None:
         self.chain = chain_to(path)
         self.newest = self.chain[-1]
         self.path, self.manifest = path, self.newest.manifest
         for version in self.chain:
-            for name in version.manifest.files:
-                version.check_size(name)
+            version.check_sizes()
 
     def read(self, name: str) -> Tensors:
         """A file of the newest version."""
@@ -51,34 +50,33 @@ class Checkpoint:
             raise damaged(self.path / MANIFEST_FILE, error) from error
         return {key: [key, *others.get(key, [])] for key in self.manifest.tables}
 
-    def pieces(
-        self, keys: Collection[str], verify_all: bool = True
-    ) -> Iterator[tuple[str, Tensors]]:
-        """These tables' checked pieces, in the order in which they apply.
-
-        With `verify_all` it also reads the files that hold none of them.
-        """
-        files, wanted = [], {}
+    def pieces_of(self, keys: Collection[str]) -> list[dict[int, str]]:
+        """For each version of the chain, the numbers of these tables' pieces with their keys."""
+        wanted: dict[str, dict[int, str]] = {version.checksum: {} for version in self.chain}
         for key in keys:
             for version in self._versions_of(key):
-                pieces = version.manifest.tables[key].pieces
-                wanted.update({(version.checksum, number): key for number in pieces})
-        for version in self.chain:
-            numbers = [number for checksum, number in wanted if checksum == version.checksum]
-            names = version.row_files if verify_all else _files_with(version, numbers)
-            files += [(version, name) for name in names]
-        for (version, name), tensors in zip(files, _read_ahead(files), strict=True):
+                wanted[version.checksum] |= dict.fromkeys(version.manifest.tables[key].pieces, key)
+        return list(wanted.values())
+
+    def read_pieces(
+        self, version: Version, names: list[str], wanted: Mapping[int, str]
+    ) -> Iterator[list[tuple[str, Tensors]]]:
+        """For each of these files, the `wanted` pieces in it, checked and with their keys."""
+        for name, tensors in zip(names, _read_ahead(version, names), strict=True):
             try:
-                pieces_in_file = [
-                    self._checked(wanted.pop((version.checksum, number)), piece)
+                pieces = [
+                    self._checked(wanted[number], piece)
                     for number, piece in tensor_bytes.unnest(tensors).items()
-                    if (version.checksum, number) in wanted
+                    if number in wanted
                 ]
             except InvalidArgumentError as error:
                 raise damaged(version.path / name, error) from error
-            yield from pieces_in_file
-        if wanted:
-            raise damaged(self.path / MANIFEST_FILE, "it lists pieces that no file holds")
+            yield pieces
+
+    def require_all_pieces(self, found: int, wanted: Mapping[int, str]) -> None:
+        if found != len(wanted):
+            cause = "it lists pieces that no file holds, or that several do"
+            raise damaged(self.path / MANIFEST_FILE, cause)
 
     def verify_superseded(self) -> None:
         """Read the bases' files that hold no rows. No load uses them, but damage must show."""
@@ -91,8 +89,9 @@ class Checkpoint:
         self.verify_superseded()
         for name in self.manifest.files.keys() - self.newest.row_files:
             self.read(name)
-        for _ in self.pieces(self.manifest.tables):
-            pass
+        for version, wanted in zip(self.chain, self.pieces_of(self.manifest.tables), strict=True):
+            found = sum(map(len, self.read_pieces(version, version.row_files, wanted)))
+            self.require_all_pieces(found, wanted)
 
     def _versions_of(self, key: str) -> Iterator[Version]:
         for version in reversed(self.chain):
@@ -111,21 +110,22 @@ class Checkpoint:
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[Checkpoint | None]:
+def opened(path: Path | Url) -> Iterator[Checkpoint | None]:
     """One version, or a folder's newest. None if nothing has been saved there yet."""
     with versions_to_read(path) as found:
-        yield Checkpoint(found[-1]) if found and os.path.lexists(path) else None
+        yield Checkpoint(found[-1]) if found and is_there(found[-1]) else None
 
 
-def no_checkpoint(path: Path) -> CheckpointError:
-    inside = next(path.glob(f"[!.]*/checkpoint-*/{MANIFEST_FILE}"), None)
+def no_checkpoint(path: Path | Url) -> CheckpointError:
+    pattern = f"[!.]*/checkpoint-*/{MANIFEST_FILE}"
+    inside = next(path.glob(pattern), None) if isinstance(path, Path) else None
     hint = f", such as {inside.parent.parent}" if inside else ""
     return CheckpointError(
         f"there is no checkpoint at {path}; name a folder that one was saved to{hint}"
     )
 
 
-def _files_with(version: Version, pieces: list[int]) -> list[str]:
+def files_with(version: Version, pieces: Collection[int]) -> list[str]:
     """A file is named after its first piece."""
     names = version.row_files
     firsts = [int(Path(name).stem.removeprefix(ROWS_FILE_PREFIX)) for name in names]
@@ -133,9 +133,9 @@ def _files_with(version: Version, pieces: list[int]) -> list[str]:
     return [name for place, name in enumerate(names) if place in needed]
 
 
-def _read_ahead(files: list[tuple[Version, str]]) -> Iterator[Tensors]:
+def _read_ahead(version: Version, names: list[str]) -> Iterator[Tensors]:
     with ThreadPoolExecutor(1, "sparseloom-checkpoint") as pool:
-        reads = (pool.submit(_read, *file) for file in files)
+        reads = (pool.submit(_read, version, name) for name in names)
         current = next(reads, None)
         while current is not None:
             tensors, current = current.result(), next(reads, None)
@@ -146,8 +146,10 @@ def _read(version: Version, name: str) -> Tensors:
     path, summary = version.path / name, version.manifest.files[name]
     require_memory(summary.bytes, f"reading {path}")
     try:
-        data = np.fromfile(path, np.uint8, summary.bytes).data
-        if len(data) != summary.bytes or zlib.crc32(data) != summary.crc32:
+        data = np.empty(summary.bytes, np.uint8).data
+        with path.open("rb") as file:
+            size = file.readinto(data)
+        if size != summary.bytes or zlib.crc32(data) != summary.crc32:
             raise damaged(path, "it does not match its checksum")
         return tensor_bytes.decode([data])
     except OSError as error:

@@ -2,42 +2,46 @@
 
 import contextlib
 import datetime
-from collections.abc import Iterable, Mapping
+import logging
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from ...core.errors import CheckpointError, InvalidArgumentError
-from ...core.files import make_folder
+from ...core.urls import Url
 from ..backend import TableBackend
 from ..protocol.safetensors_codec import Tensors
-from ..transfer.copier import KnownMarks, Marks, copy_out
-from .draft import Draft
-from .history import (
-    Version,
-    chain_to,
-    holding,
-    is_version,
-    next_version,
-    prune,
-    remove_scraps,
-    versions_in,
-)
+from ..transfer.copier import Copy, KnownMarks, Marks, Part
+from .draft import Draft, drafting, find_draft
+from .history import Version, chain_to, is_version, prune, versions_in
 from .manifest import Base, Manifest, SavedTable, read_manifest
+from .team import ALONE, Task, Team
+from .writing import Files, RowFiles, WrittenPart
 
 _LONGEST_CHAIN = 16
 
+_log = logging.getLogger(__name__)
 saved_marks = KnownMarks()
 
 
+class _Writing(msgspec.Struct):
+    sign: list[str]  # of the draft
+    number: int
+    part: Part
+
+
 def choose_base(
-    folder: Path, tables: Mapping[str, TableBackend]
+    folder: Path | Url, tables: Mapping[str, TableBackend]
 ) -> tuple[Version | None, dict[str, Marks]]:
     """The newest version and the tables' marks in it, unless it is time for a full one."""
     try:
         chain = [each for newest in versions_in(folder)[-1:] for each in chain_to(newest)]
         for version in chain:
-            for name in version.manifest.files:
-                version.check_size(name)
+            version.check_sizes()
     except CheckpointError:
         return None, {}
     if not 0 < len(chain) < _LONGEST_CHAIN:
@@ -51,37 +55,124 @@ def save_version(
     folder: Path,
     tables: Mapping[str, TableBackend],
     notes: dict[str, Any],
-    files: Iterable[tuple[str, Tensors]] = (),
     *,
     incremental: bool,
     keep: int,
 ) -> Path:
-    """Returns the new version's path. A failure leaves the earlier versions as they were."""
-    if is_version(folder):
-        raise InvalidArgumentError(
-            f"{folder} is itself one checkpoint or an export; name the folder for the whole history"
+    """By this process alone. Returns the new version's path."""
+    with contextlib.closing(Copy(tables)) as copy:
+        copy.freeze()
+        return folder / Save(folder, tables).lead(copy, notes, (), incremental, keep)
+
+
+@dataclass
+class Save:
+    """One process of the team leads it. A failure leaves the earlier versions as they were."""
+
+    folder: Path | Url
+    tables: Mapping[str, TableBackend]
+    team: Team = ALONE
+    is_beside_training: bool = False
+
+    def lead(
+        self,
+        frozen: Copy,
+        notes: dict[str, Any],
+        files: Iterable[tuple[str, Tensors]],
+        incremental: bool,
+        keep: int,
+    ) -> str:
+        """Returns the new version's name."""
+        started = time.monotonic()
+        with self._reporting():
+            if is_version(self.folder):
+                raise InvalidArgumentError(
+                    f"{self.folder} is itself one checkpoint or an export; name the folder for "
+                    "the whole history"
+                )
+            with drafting(self.folder) as draft:
+                _refuse_other_kind(self.folder, notes)
+                manifest = self._write(draft, frozen, notes, files, incremental)
+                prune(self.folder, keep)
+        size, seconds = sum(e.bytes for e in manifest.files.values()), time.monotonic() - started
+        _log.info("saved %s: %s bytes in %.2f s", self.folder / draft.name, f"{size:,}", seconds)
+        return draft.name
+
+    def write_part(self, details: Any) -> Any:
+        """The `Work` of its tasks."""
+        task = msgspec.convert(details, _Writing)
+        if (path := find_draft(self.folder, task.sign)) is None:
+            return None
+        with self._reporting():
+            return self._write_part(path, task)
+
+    def _write_part(self, path: Path | Url, task: _Writing) -> Any:
+        with contextlib.closing(Files(path, not self.is_beside_training)) as files:
+            rows, asked = RowFiles(files, task.part, task.number), time.perf_counter()
+            for pieces in task.part.read(self.tables):
+                answered = time.perf_counter()
+                for key, piece in pieces:
+                    rows.add(key, piece)
+                self.team.report_progress()
+                if self.is_beside_training:
+                    # Steps need the tables' locks too, and locks are not fair.
+                    time.sleep(max(2 * answered - asked - time.perf_counter(), 0))
+                asked = time.perf_counter()
+            return msgspec.to_builtins(rows.finish())
+
+    def _write(
+        self,
+        draft: Draft,
+        frozen: Copy,
+        notes: dict[str, Any],
+        whole_files: Iterable[tuple[str, Tensors]],
+        incremental: bool,
+    ) -> Manifest:
+        base, marks = choose_base(self.folder, self.tables) if incremental else (None, {})
+        copies, parts = frozen.plan(marks)
+        tasks = [
+            Task(part.keys[0], part.shard, msgspec.to_builtins(_Writing(draft.sign, number, part)))
+            for number, part in enumerate(parts)
+        ]
+        with contextlib.closing(Files(draft.path, not self.is_beside_training)) as own:
+            for name, tensors in whole_files:
+                own.add(name, tensors)
+                self.team.report_progress()
+            results = self.team.share(
+                tasks, lambda each: self._write_part(draft.path, msgspec.convert(each, _Writing))
+            )
+            files = own.finish()
+        tables = {key: SavedTable(each.facts, each.is_full, []) for key, each in copies.items()}
+        for written in msgspec.convert(results, list[WrittenPart]):
+            files |= written.files
+            for key, numbers in written.pieces.items():
+                tables[key].pieces += numbers
+        is_delta = not all(each.is_full for each in copies.values())
+        manifest = Manifest(
+            name=draft.name,
+            created=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+            base=Base(base.path.name, base.checksum) if base and is_delta else None,
+            files=files,
+            tables=tables,
+            notes=notes,
         )
-    try:
-        if not versions_in(folder):
-            make_folder(folder)
-        with holding(folder, to_write=True):
-            _refuse_other_kind(folder, notes)
-            remove_scraps(folder)
-            path = next_version(folder)
-            with contextlib.closing(Draft(folder)) as draft:
-                for name, tensors in files:
-                    draft.add_file(name, tensors)
-                _write_version(draft, path, tables, notes, incremental)
-            prune(folder, keep)
-    except OSError as error:
-        raise CheckpointError(
-            f"cannot save a checkpoint in {folder}: {error.strerror or error}; "
-            "the earlier ones are intact"
-        ) from error
-    return path
+        checksum = draft.publish(manifest)
+        for key, table in self.tables.items():
+            saved_marks.remember(table, key, checksum, copies[key].marks)
+        return manifest
+
+    @contextlib.contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise CheckpointError(
+                f"cannot save a checkpoint in {self.folder}: {error.strerror or error}; "
+                "the earlier ones are intact"
+            ) from error
 
 
-def _refuse_other_kind(folder: Path, notes: dict[str, Any]) -> None:
+def _refuse_other_kind(folder: Path | Url, notes: dict[str, Any]) -> None:
     """A model's checkpoints and a server's snapshots would prune each other away."""
     for path in reversed(versions_in(folder)):
         with contextlib.suppress(CheckpointError):
@@ -90,26 +181,3 @@ def _refuse_other_kind(folder: Path, notes: dict[str, Any]) -> None:
                     f"{folder} holds the checkpoints of a {kind}; choose another folder"
                 )
             return
-
-
-def _write_version(
-    draft: Draft,
-    path: Path,
-    tables: Mapping[str, TableBackend],
-    notes: dict[str, Any],
-    incremental: bool,
-) -> None:
-    base, marks = choose_base(path.parent, tables) if incremental else (None, {})
-    copies = copy_out(tables, draft, marks)
-    is_delta = not all(each.is_full for each in copies.values())
-    manifest = Manifest(
-        name=path.name,
-        created=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
-        base=Base(base.path.name, base.checksum) if base and is_delta else None,
-        files=draft.files(),
-        tables={key: SavedTable(*copies[key][:2], draft.pieces[key]) for key in tables},
-        notes=notes,
-    )
-    checksum = draft.publish(manifest)
-    for key, table in tables.items():
-        saved_marks.remember(table, key, checksum, copies[key].marks)

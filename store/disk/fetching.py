@@ -101,4 +101,4 @@ def _read(
                         storage.prefetched += len(rows)
                     bad = slots.install(storage.view.address, rows, places, sources, purpose)
                     if bad >= 0 and purpose != PREFETCH:
-                        raise storage.damaged(rows[bad], places[bad])
+                        raise storage.damaged(storage.tags_of(rows)["id"][bad], places[bad])

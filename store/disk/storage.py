@@ -310,34 +310,34 @@ class TieredStorage(Storage):
         order = np.argsort(places)[np.count_nonzero(places < 0) :]
         return order, places[order]
 
-    def damaged(self, row: int, place: int) -> DiskError:
-        (key,) = self.tags_of(np.array([row]))["id"]
+    def damaged(self, key: int, place: int) -> DiskError:
         file = self.log.file_of(place - words.ON_DISK)
         return file.damaged(f"the record of id {key} does not match its checksum")
 
-    @_once_tiered
-    def stored(self, rows: Words, with_state: bool) -> tuple[NDArray[Any], Floats]:
-        """It leaves the rows where they are."""
-        view, width = self.view, self.view.state_width * with_state
-        require_memory(len(rows) * self._record_bytes(width), f"a copy of {len(rows):,} rows")
-        weights = np.zeros((len(rows), view.dim), ROW_DTYPES[view.options.dtype])
-        state = np.zeros((len(rows), width), np.float32)
+    def copy_rows(self, rows: Words, ids: Words, weights: NDArray[Any], state: Floats) -> None:
+        """Once tiered: fill the arrays as the rows are stored, and leave the rows where they are.
+
+        The last write may have evicted them. `state` may have no columns.
+        """
+        view, out = self.view.address, (address(weights), address(state) if state.size else 0)
         order, places = self.sorted_places(rows)
         with Reads() as reads:
             while len(order):
                 reads.clear()
                 sources = reads.add(self.tier.address, list(self.log.files), places)
                 reads.run()
-                targets, own = order[: len(sources)], rows[order[: len(sources)]]
-                out = address(weights), address(state) if width else 0
-                if (bad := slots.copy_out(view.address, own, places, sources, targets, *out)) >= 0:
-                    raise self.damaged(own[bad], places[bad])
+                own = order[: len(sources)]
+                if (bad := slots.copy_out(view, rows, ids, places, sources, own, *out)) >= 0:
+                    raise self.damaged(ids[own[bad]], places[bad])
                 order, places = order[len(sources) :], places[len(sources) :]
-        return weights, state
 
     @_once_tiered
     def gather(self, plane: int, rows: Words) -> Floats:
-        weights, state = self.stored(rows, with_state=plane == layout.STATE)
+        view, width = self.view, self.view.state_width * (plane == layout.STATE)
+        require_memory(len(rows) * self._record_bytes(width), f"a copy of {len(rows):,} rows")
+        weights = np.zeros((len(rows), view.dim), ROW_DTYPES[view.options.dtype])
+        state = np.zeros((len(rows), width), np.float32)
+        self.copy_rows(rows, self.tags_of(rows)["id"].copy(), weights, state)
         return state if plane == layout.STATE else widened(weights)
 
     @_once_tiered

@@ -24,7 +24,7 @@ COUNTER_BYTES = LINE_BYTES << _BUCKET_BITS
 
 
 @inlined
-def _bucket(counter: int, key: int) -> int:
+def bucket_of(counter: int, key: int) -> int:
     return counter + LINE_BYTES * shift_right(mix(key), 64 - _BUCKET_BITS)
 
 
@@ -47,9 +47,9 @@ def _entry(bucket: int, key: int, step: int) -> int:
 def admit(counter: int, needed: int, step: int, ids: int, rows: int, count: int) -> None:
     """Count each absent id once more, and mark as REFUSED those that are not seen enough yet."""
     for i in range(count):
-        prefetch(_bucket(counter, field(ids, min(i + LOOKAHEAD, count - 1))))
+        prefetch(bucket_of(counter, field(ids, min(i + LOOKAHEAD, count - 1))))
         if field(rows, i) == ABSENT:
-            entry = _entry(_bucket(counter, field(ids, i)), field(ids, i), step)
+            entry = _entry(bucket_of(counter, field(ids, i)), field(ids, i), step)
             seen = load_u32(entry + _COUNT) + 1
             store_u32(entry + _COUNT, seen if seen < needed else 0)
             store_u32(entry + _SEEN, step)
@@ -61,7 +61,7 @@ def admit(counter: int, needed: int, step: int, ids: int, rows: int, count: int)
 def restore(counter: int, step: int, ids: int, saved: int, count: int, exact: bool) -> None:
     """`saved` has three uint32 for each id: its count, its step and its place in its bucket."""
     for i in range(count):
-        bucket, details = _bucket(counter, field(ids, i)), saved + 12 * i
+        bucket, details = bucket_of(counter, field(ids, i)), saved + 12 * i
         if exact:
             entry = bucket + _ENTRY_BYTES * (load_u32(details + 8) % BUCKET_ENTRIES)
         else:

@@ -20,7 +20,6 @@ from .layout import (
     TAGS,
     USAGE,
     USAGE_BYTES,
-    USED_ROWS,
     WEIGHTS,
     record,
 )
@@ -40,22 +39,16 @@ def is_changed(view: int, version: int, since: int) -> bool:
 
 
 @kernel
-def list_changed(view: int, since: int, start: int, rows: Words) -> int:
+def list_changed(view: int, since: int, start: int, stop: int, rows: Words) -> int:
     """List such rows until the array is full. Returns how many."""
     count = 0
-    for row in range(start, field(field(view, HEADER), USED_ROWS)):
+    for row in range(start, stop):
         if count == len(rows):
             break
         if is_changed(view, load_u32(record(view, TAGS, row) + TAG_VERSION), since):
             rows[count] = row
             count += 1
     return count
-
-
-@kernel
-def gather_bytes(view: int, plane: int, size: int, rows: Words, out: int) -> None:
-    for i in range(len(rows)):
-        copy_bytes(out + size * i, record(view, plane, rows[i]), size)
 
 
 @kernel

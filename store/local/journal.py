@@ -1,4 +1,4 @@
-"""What rows' versions cannot tell about a table's changes: which ids were erased."""
+"""What rows' versions alone cannot tell: which ids were erased, and which writes were steps."""
 
 import secrets
 from collections import deque
@@ -6,8 +6,10 @@ from typing import Annotated, NamedTuple
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from ...core.native.arrays import Words
+from ...core.process.locks import cached_attribute
 from ..kernels import layout
 
 _FEWEST_KEPT = 1 << 16
@@ -22,6 +24,23 @@ class Mark(NamedTuple):
     journal: _Word
     sequence: _Word
     steps: _Word
+
+
+def are_changes_known(since: Mark, now: Mark, oldest: int) -> bool:
+    """`oldest` is the sequence from which the journal has all erasures. Versions have 32 bits."""
+    is_in_reach = oldest <= since.sequence <= now.sequence < since.sequence + 2**31
+    return since.journal == now.journal and is_in_reach
+
+
+class Erasures(NamedTuple):
+    """A journal's contents at one moment: all ids that were erased after the sequence `oldest`."""
+
+    oldest: int
+    entries: tuple[tuple[int, Words], ...]
+
+    def since(self, mark: Mark) -> Words:
+        later = [ids for sequence, ids in self.entries if sequence > mark.sequence]
+        return np.concatenate(later) if later else np.empty(0, np.int64)
 
 
 class Journal:
@@ -48,11 +67,10 @@ class Journal:
             self._noted = int(self._header[layout.ERASURES])
         return Mark(self._key, sequence, steps)
 
-    def reaches(self, mark: Mark, sequence: int) -> bool:
-        """Whether the changes from `mark` to `sequence` are known. Versions have 32 bits."""
-        if mark.journal != self._key or self._start is None or not self._is_complete:
-            return False
-        return self._start <= mark.sequence <= sequence < mark.sequence + 2**31
+    def erasures(self) -> Erasures:
+        """Call it right after `mark`."""
+        assert self._start is not None and self._is_complete
+        return Erasures(self._start, tuple(self._erased))
 
     def note_erased(self, ids: Words, count: int) -> None:
         """The last write erased `count` rows. `ids` has them all, unless it is shorter than that.
@@ -71,6 +89,22 @@ class Journal:
             self._size -= oldest.size + _ENTRY_COST
         self._noted += count
 
-    def erased_since(self, mark: Mark) -> Words:
-        later = [ids for sequence, ids in self._erased if sequence > mark.sequence]
-        return np.concatenate(later) if later else np.empty(0, np.int64)
+
+class Clock:
+    """Tells how many steps a table had taken when its rows got their versions.
+
+    Each moment is (sequence, steps). `edits` has the start and end of each run of other writes.
+    """
+
+    def __init__(self, edits: list[tuple[int, int]], now: tuple[int, int]) -> None:
+        self._moments = [*edits, now]
+
+    @cached_attribute
+    def _points(self) -> NDArray[np.float64]:
+        sequence, steps = self._moments[0]
+        return np.array([(0, steps - sequence // 2), *self._moments], np.float64).T.copy()
+
+    def steps_at(self, versions: NDArray[np.uint32]) -> Words:
+        now = self._moments[-1][0]
+        written = now - (np.uint32(now & 0xFFFFFFFF) - versions).astype(np.int64)
+        return np.asarray(np.rint(np.interp(written, *self._points)), np.int64)

@@ -40,6 +40,7 @@ def set_counts(storage: Storage, ids: Words, counts: Words) -> None:
     rows = find(storage.view, ids)
     rows, counts = rows[rows != layout.ABSENT], counts[rows != layout.ABSENT]
     storage.note_touched(ids)
+    _before_write(storage, ids)
     with storage.between_steps():
         kernels.write_records(storage.view.address, layout.COUNTS, rows, address(counts))
 
@@ -81,13 +82,23 @@ def evict_excess(storage: Storage) -> None:
 
 def erase(storage: Storage, ids: Words) -> int:
     before = storage.erasures
+    _before_write(storage, ids)
     with storage.between_steps():
         try:
             kernels.erase_rows(storage.view.address, address(ids), ids.size)
         finally:
+            for each in storage.frozen:
+                each.after_erasing(storage.erasures - before)
             storage.journal.note_erased(ids, storage.erasures - before)
             storage.note_touched(ids, storage.erasures - before)
     return storage.erasures - before
+
+
+def _before_write(storage: Storage, ids: Words) -> None:
+    if storage.frozen:
+        rows = find(storage.view, ids)
+        for each in storage.frozen:
+            each.before_write(address(rows), len(rows))
 
 
 def _write(
@@ -100,6 +111,7 @@ def _write(
 ) -> None:
     view, before = storage.view, storage.erasures
     storage.note_touched(ids)
+    _before_write(storage, ids)
     listed: tuple[int | None, int] = None, 0
     if victims is not None and view.max_rows is not None:
         listed = address(victims), len(victims)

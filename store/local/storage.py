@@ -15,14 +15,13 @@ from ...core.limits import MAX_ROWS_PER_TABLE
 from ...core.memory.allocator import HUGE_PAGE, Allocator
 from ...core.memory.headroom import require_memory
 from ...core.native.arrays import Block, Floats, Packed, Words, address, packed
-from ..contents import ROW_DTYPES
 from ..kernels import copying, eviction, layout
 from ..kernels.index import move_buckets
 from ..kernels.initial import describe_rows
 from ..kernels.rows import gather
 from ..options import TableOptions
 from ..remembered import forget_all
-from .journal import Journal, Mark
+from .journal import Clock, Journal, Mark
 
 _FIRST_SEGMENT_ROWS = 1 << layout.FIRST_SEGMENT_BITS
 # An index starts to grow at the first load. One bucket moves for each new row, which adds a fifth
@@ -35,7 +34,7 @@ _MOST_WRITES_AHEAD = 8
 _IDS_PER_LIST = 16
 # Edit spans are folded into the rows' versions once they exceed this many, and one in so many rows.
 _MOST_EDIT_SPANS, _ROWS_PER_EDIT_SPAN = 512, 128
-_VERSIONS_AT_ONCE = 1 << 16
+_VERSIONS_AT_ONCE, _MOST_SCANNED = 1 << 16, 1 << 19
 MOST_IDLE_STEPS = 1 << 30
 _TAG = np.dtype([("id", "i8"), ("version", "u4"), ("state", "u4")])
 
@@ -244,6 +243,8 @@ class Storage:
         # (sequence, steps) at the start and end of each run of edits, such as puts and erasures.
         self._edit_spans: list[tuple[int, int]] = []
         self.journal = Journal(self.header)
+        # The `FrozenRows` that must hear of each write before it is made.
+        self.frozen: tuple[Any, ...] = ()
 
     def __len__(self) -> int:
         return int(self.header[layout.LIVE_ROWS])
@@ -283,7 +284,7 @@ class Storage:
 
     @contextmanager
     def between_steps(self) -> Iterator[None]:
-        """Wraps an edit, so that `steps_at` does not count it as an optimizer step."""
+        """Wraps an edit, so that the `clock` does not count it as an optimizer step."""
         before = self._moment()
         try:
             yield
@@ -292,17 +293,13 @@ class Storage:
                 self._edit_spans[-1] = self._moment()
             elif not self.has_usage:
                 self._edit_spans += [before, self._moment()]
-        if len(self._edit_spans) > max(_MOST_EDIT_SPANS, len(self) // _ROWS_PER_EDIT_SPAN):
+        most = max(_MOST_EDIT_SPANS, len(self) // _ROWS_PER_EDIT_SPAN)
+        if len(self._edit_spans) > most and not self.frozen:
             with suppress(MemoryError):  # the write is done, and the next one tries again
                 self._fold_edit_spans()
 
-    def steps_at(self, versions: NDArray[np.uint32]) -> Words:
-        """How many steps the table had taken when rows got these versions."""
-        now = self._moment()
-        first = self._edit_spans[0] if self._edit_spans else now
-        sequences, steps = zip((0, first[1] - first[0] // 2), *self._edit_spans, now, strict=True)
-        written = now[0] - ((now[0] - versions.astype(np.int64)) & 0xFFFFFFFF)
-        return np.asarray(np.rint(np.interp(written, sequences, steps)), np.int64)
+    def clock(self) -> Clock:
+        return Clock(self._edit_spans, self._moment())
 
     def add_usage(self) -> None:
         view = self.view
@@ -321,14 +318,14 @@ class Storage:
         latest = sequence + 2 + 2 * span
         self.header[layout.SEQUENCE] = latest
         self._edit_spans += [(sequence, steps), (sequence + 2, steps - span)]
-        used = int(self.header[layout.USED_ROWS])
+        used, clock = int(self.header[layout.USED_ROWS]), self.clock()
         for k, segment in enumerate(self.view.tags.segments):
             tags = segment.view(np.uint32).reshape(-1, layout.TAG_BYTES // 4)
             in_use = tags[: max(used - _rows_in(k), 0), layout.TAG_VERSION // 4]
             for start in range(0, len(in_use), _VERSIONS_AT_ONCE):
                 versions = in_use[start : start + _VERSIONS_AT_ONCE]
                 is_live = versions & 1 == 0
-                idle = np.minimum(steps - self.steps_at(versions[is_live]), span)
+                idle = np.minimum(steps - clock.steps_at(versions[is_live]), span)
                 versions[is_live] = (latest - 2 * idle) & 0xFFFFFFFF
         self._edit_spans.clear()
 
@@ -341,6 +338,8 @@ class Storage:
 
     def note_evicted(self, victims: Words, erasures_before: int) -> None:
         if count := self.erasures - erasures_before:
+            for each in self.frozen:
+                each.after_eviction(victims, count)
             self.journal.note_erased(victims[:count], count)
             self.note_touched(victims[:count], min(count, len(victims)))
 
@@ -454,6 +453,8 @@ class Storage:
 
     def reset_state(self, width: int) -> None:
         """Give every row fresh optimizer state of a new width."""
+        for each in self.frozen:
+            each.before_reset()
         view, plane = self.view, self._new_state_plane(width)
         fresh = replace(view, generation=view.generation + 1, state_width=width, state=plane)
         self._clear_state(width)
@@ -482,19 +483,9 @@ class Storage:
         """After `reserve`: these rows, and as many new ones as are absent, will be written."""
 
     def tags_of(self, rows: Words) -> NDArray[np.void]:
-        return self._bytes_of(layout.TAGS, rows, _TAG)[:, 0]
-
-    def stored(self, rows: Words, with_state: bool) -> tuple[NDArray[Any], Floats]:
-        """The weights in the table's dtype, and the state."""
-        view = self.view
-        weights = self._bytes_of(layout.WEIGHTS, rows, ROW_DTYPES[view.options.dtype], view.dim)
-        return weights, self._bytes_of(layout.STATE, rows, "f4", view.state_width * with_state)
-
-    def _bytes_of(self, plane: int, rows: Words, dtype: Any, width: int = 1) -> NDArray[Any]:
-        out = np.empty((len(rows), width), dtype)
-        if width:
-            copying.gather_bytes(self.view.address, plane, out.itemsize * width, rows, address(out))
-        return out
+        tags = np.empty(len(rows), _TAG)
+        gather(self.view.address, layout.TAGS, layout.TAG_BYTES // 4, rows, address(tags))
+        return tags
 
     def gather(self, plane: int, rows: Words) -> Floats:
         """Weights or state. An absent row gives zeros."""
@@ -509,11 +500,14 @@ class Storage:
     ) -> tuple[Words, int | None]:
         """Rows that were written after the sequence `since`, from a position on, and the next one.
 
-        The calls of one pass give the same `moment`. A row that stays comes at least once.
+        The calls of one pass give the same `moment`. A row that stays comes at least once. Each
+        call looks at few rows, so it may find none.
         """
-        rows = np.empty(most, np.int64)
-        count = copying.list_changed(self.view.address, since, start, rows)
-        return rows[:count], int(rows[-1]) + 1 if count == most else None
+        rows, used = np.empty(most, np.int64), int(self.header[layout.USED_ROWS])
+        stop = min(start + max(most, _MOST_SCANNED), used)
+        count = copying.list_changed(self.view.address, since, start, stop, rows)
+        following = int(rows[-1]) + 1 if count == most else stop
+        return rows[:count], following if following < used else None
 
     def all_rows(self, size: int) -> Iterator[Words]:
         """In the order that is quickest to read, and in parts of `size` or a multiple of it."""

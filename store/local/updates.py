@@ -17,6 +17,7 @@ from ..kernels.distinct import locate
 from ..options import OptimizerSettings
 from ..remembered import Remembered
 from ..threads import run_tasks, threads_for
+from .frozen import frozen_now
 from .retention import Retention
 from .storage import Storage
 
@@ -132,6 +133,8 @@ class UpdatePlan:
                 jobs = self._jobs.get(self._new_jobs)
             for n in jobs.sampled:
                 self.tables[n].storage.note_touched(self._gradients[n].ids)
+            if frozen_now:
+                self._keep_old_rows()
             bounded = [(n, self.tables[n].storage.erasures) for n in jobs.bounded]
             work = jobs.jobs, listed_rates.address, parts, results + 8 * updating.SURVEY_WORDS
             try:
@@ -142,6 +145,11 @@ class UpdatePlan:
 
     def _new_jobs(self) -> _Jobs:
         return _Jobs(self.tables, self._gradients)
+
+    def _keep_old_rows(self) -> None:
+        for table, gradient in zip(self.tables, self._gradients, strict=True):
+            for each in table.storage.frozen:
+                each.before_step(gradient.address)
 
     def _bring(self, numbers: list[int], may_write: bool) -> None:
         pairs: list[Any] = [(self.tables[n].storage, self._gradients[n]) for n in numbers]

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from ...core.memory.allocator import allocate
 from ...core.memory.headroom import require_memory
-from ...core.native.arrays import Words, address
-from ..kernels import admission, layout
+from ...core.native.arrays import Words, address, packed
+from ..kernels import admission, freezing, layout
 from ..kernels import rows as kernels
 from .row_access import live_rows
 from .storage import Storage
@@ -27,13 +27,15 @@ def read_usage(storage: Storage, rows: Words) -> Usage:
     # A row's version tells when it was last written, so idleness counts from before the plane too.
     versions = storage.tags_of(rows)["version"]
     usage = np.zeros(len(rows), USAGE)
-    usage["last_step"] = storage.steps_at(versions) & 0xFFFFFFFF
+    usage["last_step"] = storage.clock().steps_at(versions) & 0xFFFFFFFF
     return usage
 
 
 def write_usage(storage: Storage, rows: Words, usage: Usage) -> None:
     if not storage.has_usage:
         start_usage(storage)
+    for each in storage.frozen:
+        each.before_usage_write(rows)
     kernels.write_records(storage.view.address, layout.USAGE, rows, address(usage))
 
 
@@ -48,11 +50,14 @@ def is_pinned(usage: Usage) -> NDArray[np.bool_]:
 def start_usage(storage: Storage) -> None:
     _, rows = live_rows(storage.view, 0, len(storage))
     usage = read_usage(storage, rows)
+    for each in storage.frozen:
+        each.keep_usage()
     storage.add_usage()
     write_usage(storage, rows, usage)
 
 
 _ENTRY = np.dtype([("id", "i8"), ("count", "u4"), ("seen", "u4")])
+Sightings = tuple[Words, NDArray[np.uint32]]
 
 
 class AdmissionCounter:
@@ -60,12 +65,38 @@ class AdmissionCounter:
 
     def __init__(self) -> None:
         require_memory(admission.COUNTER_BYTES, "counting ids for admission")
-        self._entries = allocate(admission.COUNTER_BYTES).view(_ENTRY)
-        self.address = address(self._entries)
+        self.entries = allocate(admission.COUNTER_BYTES).view(_ENTRY)
+        self.address = address(self.entries)
 
-    def since(self, first_step: int | None, steps: int) -> tuple[Words, NDArray[np.uint32]]:
+    def restore(self, ids: Words, entries: NDArray[np.uint32], steps: int, exact: bool) -> None:
+        """With `exact`, each takes its old place, which needs the same number of shards."""
+        admission.restore(self.address, steps, address(ids), address(entries), len(ids), exact)
+
+
+class FrozenCounter:
+    """An `AdmissionCounter` as it is now. Its table's lock is held for every call."""
+
+    def __init__(self, counter: AdmissionCounter) -> None:
+        self._counter, self._size = counter, packed([0])
+        self._is_kept: Words | None = None
+
+    def before_step(self, gradient: int) -> None:
+        if self._is_kept is None:  # pages that are never written take no memory
+            buckets = admission.COUNTER_BYTES // layout.LINE_BYTES
+            self._numbers = np.empty(buckets, np.int64)
+            self._buckets = np.empty((buckets, admission.BUCKET_ENTRIES), _ENTRY)
+            self._is_kept = np.zeros(buckets // 64, np.int64)
+        arrays = map(address, (self._is_kept, self._numbers, self._buckets))
+        freezing.keep_buckets(self._counter.address, gradient, self._size.address, *arrays)
+
+    def since(self, first_step: int | None, steps: int) -> Sightings:
         """The ids seen from `first_step` on, each with its count, step and place in its bucket."""
-        count, seen = self._entries["count"], self._entries["seen"]
+        entries = self._counter.entries
+        if kept := self._size[0]:
+            buckets = entries.view(np.uint8).reshape(-1, layout.LINE_BYTES).copy()
+            buckets[self._numbers[:kept]] = self._buckets[:kept].view(np.uint8)
+            entries = buckets.reshape(-1).view(_ENTRY)
+        count, seen = entries["count"], entries["seen"]
         if first_step is None:
             places = np.flatnonzero(count)
         else:
@@ -73,8 +104,4 @@ class AdmissionCounter:
             is_recent = seen - np.uint32(first_step & 0xFFFFFFFF) < min(steps - first_step, 2**31)
             places = np.flatnonzero(is_recent & ((count | seen) != 0))
         columns = [count[places], seen[places], places % admission.BUCKET_ENTRIES]
-        return self._entries["id"][places], np.stack(columns, axis=1).astype(np.uint32)
-
-    def restore(self, ids: Words, entries: NDArray[np.uint32], steps: int, exact: bool) -> None:
-        """With `exact`, each takes its old place, which needs the same number of shards."""
-        admission.restore(self.address, steps, address(ids), address(entries), len(ids), exact)
+        return entries["id"][places], np.stack(columns, axis=1).astype(np.uint32)

@@ -31,6 +31,10 @@ class Shard(Protocol):
     address: str
     timeout: float
 
+    @property
+    def is_mapped(self) -> bool:
+        """Whether requests reach it through memory."""
+
     def owner(self) -> str:
         """This process's name on the shard. A forked child connects to get its own."""
 
@@ -43,6 +47,7 @@ class LocalShard:
 
     address = ""
     timeout = DEFAULT_TIMEOUT
+    is_mapped = True
 
     def __init__(self, handlers: Mapping[str, Callable[[Request], None]]) -> None:
         self._handlers = handlers

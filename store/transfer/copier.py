@@ -1,34 +1,32 @@
-"""Reads tables as they were at one moment, while others may go on writing to them.
+"""Reads tables as they were at one step, while others may go on writing to them.
 
-It works in rounds, as the live migration of a virtual machine does. A round marks the moment on
-each shard and then streams the rows, which may therefore be newer than the mark. The next round
-sends what has changed meanwhile. The last round is one whose changes fit into the reply that marks
-it, and that finds every shard at the same step.
+Each shard freezes them at that step, as `local/frozen.py` describes, and then gives out pieces.
 """
 
+import contextlib
 import itertools
+import secrets
 import time
-from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Iterator, Mapping
 from typing import NamedTuple, Protocol
 from weakref import WeakKeyDictionary
 
 import msgspec
 
-from ...core.errors import CheckpointError
+from ...core.errors import CheckpointError, SparseloomError
 from ..backend import TableBackend
-from ..local.journal import Mark
+from ..local.journal import Mark, are_changes_known
 from ..protocol import safetensors_codec as tensor_bytes
 from ..protocol.exchange import Exchange, Shard, ask
 from ..protocol.safetensors_codec import Tensors
+from .copy_out import Moment
 from .pieces import TableFacts
-from .requests import MOST_INLINE_BYTES, Changes
 
 Marks = list[Mark]  # one for each shard
 
-SMALLEST_PIECE_BYTES = 1 << 20
-_PIECES_PER_COPY, _LARGEST_PIECE_BYTES = 64, 32 << 20
-_MOST_ROUNDS, _REMEMBERED_VERSIONS = 64, 8
+# A writer may have to wait for one piece. Larger ones only keep a manifest short.
+SMALLEST_PIECE_BYTES, _LARGEST_PIECE_BYTES, _PIECES_PER_COPY = 1 << 20, 4 << 20, 4096
+_ATTEMPTS_FOR_EDITS, _MOST_ATTEMPTS, _REMEMBERED_VERSIONS = 64, 512, 8
 # Shards whose counters differ for this long are not in the middle of a step: one missed a write.
 _SETTLING_SECONDS = 1.0
 
@@ -36,11 +34,11 @@ _SETTLING_SECONDS = 1.0
 class Sink(Protocol):
     """Takes tables' pieces, in the order in which they apply."""
 
-    # The copy raises it to suit the tables' size.
+    # Large tables get larger ones.
     piece_bytes: int
 
     def begin(self, key: str, facts: TableFacts, is_full: bool) -> None:
-        """A round of this table follows. If `is_full`, it replaces all its earlier pieces."""
+        """Comes before the table's pieces. Unless `is_full`, those are only its changes."""
 
     def add(self, key: str, piece: Tensors) -> None: ...
 
@@ -94,118 +92,113 @@ def copy_out(
 
     The tables of one store are copied at one step.
     """
-    copied: dict[str, Copied] = {}
-    for shards, uids in by_shards(tables).items():
-        copied |= _Copy(shards, uids, bases or {}, sink, weights_only).run()
+    with contextlib.closing(Copy(tables, weights_only)) as copy:
+        copy.freeze()
+        copied, parts = copy.plan(bases or {}, sink.piece_bytes)
+        for key, each in copied.items():
+            sink.begin(key, each.facts, each.is_full)
+        for part in parts:
+            for pieces in part.read(tables):
+                for key, piece in pieces:
+                    sink.add(key, piece)
     return copied
 
 
-@dataclass
-class _Progress:
-    uid: str
-    marks: Marks | None
-    is_full: bool
-    latest: list[Changes] = field(default_factory=list)  # from each shard
+class Part(msgspec.Struct):
+    """One shard's share of a copy. Any one process that has the tables can read it, once."""
 
-    def facts(self) -> TableFacts:
-        return msgspec.structs.replace(
-            self.latest[0].facts,
-            rows=sum(each.facts.rows for each in self.latest),
-            has_usage=any(each.facts.has_usage for each in self.latest),
+    copy: str
+    keys: list[str]
+    shard: int
+    shards: int
+    since: list[Mark | None]
+    piece_bytes: int
+    table_bytes: int
+
+    def read(self, tables: Mapping[str, TableBackend]) -> Iterator[list[tuple[str, Tensors]]]:
+        """The pieces of each reply, with their tables' keys."""
+        shard, has_more = tables[self.keys[0]].shards[self.shard], True
+        request = {"copy": self.copy, "size": self.piece_bytes, "since": self.since}
+        while has_more:
+            fields, frames = ask(shard, "pieces", request)
+            pieces = tensor_bytes.unnest(tensor_bytes.decode(frames)).values()
+            request, has_more = {**request, "since": None}, fields["more"]
+            yield [(self.keys[n], each) for n, each in zip(fields["tables"], pieces, strict=True)]
+
+
+class Copy:
+    """Call `freeze`, then read the parts of a `plan` at any time, and in any case `close`."""
+
+    def __init__(self, tables: Mapping[str, TableBackend], weights_only: bool = False) -> None:
+        self.tables, self._weights_only = tables, weights_only
+        self._stores = by_shards(tables)
+        # Two connections may lead to one server, so each gets its own.
+        self._names = {shards: secrets.token_hex(16) for shards in self._stores}
+        self._moments: dict[str, list[Moment]] = {}  # from each shard
+
+    def freeze(self) -> None:
+        for shards in self._stores:
+            self._freeze_at_one_step(shards)
+
+    def plan(
+        self, bases: Mapping[str, Marks], piece_bytes: int = SMALLEST_PIECE_BYTES
+    ) -> tuple[dict[str, Copied], list[Part]]:
+        copied = {key: self._copied(self._moments[key], bases.get(key)) for key in self.tables}
+        parts = []
+        for shards, uids in self._stores.items():
+            for place in range(len(shards)):
+                since = [None if copied[key].is_full else bases[key][place] for key in uids]
+                total = sum(self._moments[key][place].bytes for key in uids)
+                size = max(piece_bytes, min(total // _PIECES_PER_COPY, _LARGEST_PIECE_BYTES))
+                name = self._names[shards]
+                parts.append(Part(name, list(uids), place, len(shards), since, size, total))
+        return copied, parts
+
+    def close(self) -> None:
+        for shards, name in self._names.items():
+            for shard in shards:  # one by one, since some may be lost
+                with contextlib.suppress(SparseloomError):
+                    ask(shard, "thaw", {"copy": name})
+
+    @staticmethod
+    def _copied(moments: list[Moment], base: Marks | None) -> Copied:
+        facts = msgspec.structs.replace(
+            moments[0].facts,
+            rows=sum(each.facts.rows for each in moments),
+            steps=max(each.facts.steps for each in moments),
+            has_usage=any(each.facts.has_usage for each in moments),
         )
+        is_delta = base is not None and all(
+            are_changes_known(since, each.mark, each.oldest)
+            for since, each in zip(base, moments, strict=True)
+        )
+        return Copied(facts, not is_delta, [each.mark for each in moments])
 
-
-class _Copy:
-    def __init__(
-        self,
-        shards: tuple[Shard, ...],
-        uids: Mapping[str, str],
-        bases: Mapping[str, Marks],
-        sink: Sink,
-        weights_only: bool,
-    ) -> None:
-        self._shards, self._sink, self._fields = shards, sink, {"weights_only": weights_only}
-        self._tables = {key: _Progress(uids[key], bases.get(key), key not in bases) for key in uids}
-        self._inline_bytes = sink.piece_bytes
-
-    def run(self) -> dict[str, Copied]:
-        counters, counted_at = None, 0.0
-        for number in itertools.count():
-            is_complete = self._round()
-            if counters != (counters := self._counters()):
-                counted_at = time.monotonic()
-            # Only steps are promised to be atomic, so after many rounds edits may stay uneven.
-            compared = slice(1 if number > _MOST_ROUNDS else 2)
-            is_level = all(len({shard[compared] for shard in each}) == 1 for each in counters)
-            if is_complete and (is_level or time.monotonic() - counted_at > _SETTLING_SECONDS):
-                break
-            if not is_complete:
-                self._inline_bytes = min(2 * self._inline_bytes, MOST_INLINE_BYTES)
-            elif counted_at < time.monotonic() - 0.01:
-                time.sleep(0.05)
-            if number > 8 * _MOST_ROUNDS or (number > _MOST_ROUNDS and not is_complete):
+    def _freeze_at_one_step(self, shards: tuple[Shard, ...]) -> None:
+        """Another client's step may have reached only some shards, and then it tries again."""
+        uids, counters, counted_at = self._stores[shards], None, 0.0
+        fields = {"copy": self._names[shards], "weights_only": self._weights_only}
+        fields["uids"] = list(uids.values())
+        for attempt in itertools.count():
+            asked = [(each, ("freeze", {**fields, "owner": each.owner()}, ())) for each in shards]
+            found = [
+                msgspec.msgpack.decode(frames[0], type=list[Moment])
+                for _, frames in Exchange(asked).replies()
+            ]
+            moments = list(map(list, zip(*found, strict=True)))
+            self._moments.update(zip(uids, moments, strict=True))
+            latest = [[(each.facts.steps, each.edits) for each in own] for own in moments]
+            if latest != counters:
+                counters, counted_at = latest, time.monotonic()
+            # Only steps are promised to be atomic, so after many attempts edits may stay uneven.
+            compared = slice(1 if attempt > _ATTEMPTS_FOR_EDITS else 2)
+            is_level = all(len({shard[compared] for shard in each}) == 1 for each in latest)
+            if is_level or time.monotonic() - counted_at > _SETTLING_SECONDS:
+                return
+            if attempt > _MOST_ATTEMPTS:
                 raise CheckpointError(
                     "the tables keep changing, and their shards were never found at the same "
                     "step; pause the other writers while saving"
                 )
-        return {
-            key: Copied(each.facts(), each.is_full, each.marks or [])
-            for key, each in self._tables.items()
-        }
-
-    def _counters(self) -> list[list[tuple[int, int]]]:
-        return [
-            [(each.facts.steps, each.edits) for each in table.latest]
-            for table in self._tables.values()
-        ]
-
-    def _round(self) -> bool:
-        """Returns whether the pieces so far give exactly the state at this round's marks."""
-        changes, pieces = self._ask_for_changes()
-        total = sum(each.bytes for own in changes for each in own)
-        wanted = min(total // _PIECES_PER_COPY, _LARGEST_PIECE_BYTES)
-        self._sink.piece_bytes = max(self._sink.piece_bytes, wanted)
-        is_complete = True
-        for number, (key, table) in enumerate(self._tables.items()):
-            table.latest = [own[number] for own in changes]
-            if is_full := any(each.is_full for each in table.latest):
-                table.is_full, table.marks = True, None
-                if not all(each.is_full for each in table.latest):
-                    is_complete = False  # the other shards sent only their changes
-                    continue
-            # No row of this round is newer than the most advanced shard.
-            steps = max(each.facts.steps for each in table.latest)
-            self._sink.begin(key, msgspec.structs.replace(table.facts(), steps=steps), is_full)
-            for place, (shard, own) in enumerate(zip(self._shards, table.latest, strict=True)):
-                self._add(key, pieces[place].pop(number, {}))
-                if not own.has_rows:
-                    is_complete = False
-                    self._stream(shard, key, [own.mark, table.marks and table.marks[place]])
-            table.marks = [each.mark for each in table.latest]
-        return is_complete
-
-    def _ask_for_changes(self) -> tuple[list[list[Changes]], list[dict[int, Tensors]]]:
-        """For each shard, each table's changes and piece."""
-        uids = [table.uid for table in self._tables.values()]
-        fields = {**self._fields, "uids": uids, "size": self._inline_bytes}
-        messages = []
-        for place, shard in enumerate(self._shards):
-            since = [each.marks and each.marks[place] for each in self._tables.values()]
-            messages.append((shard, ("changes", {**fields, "since": since}, ())))
-        replies = [frames for _, frames in Exchange(messages).replies()]
-        return (
-            [msgspec.msgpack.decode(frames[0], type=list[Changes]) for frames in replies],
-            [tensor_bytes.unnest(tensor_bytes.decode(frames[1:])) for frames in replies],
-        )
-
-    def _stream(self, shard: Shard, key: str, marks: list[object]) -> None:
-        request = {"uid": self._tables[key].uid, "marks": marks, "size": self._sink.piece_bytes}
-        start = 0
-        while start is not None:
-            fields, frames = ask(shard, "changed_rows", {**self._fields, **request, "start": start})
-            self._add(key, tensor_bytes.decode(frames))
-            start = fields["next"]
-
-    def _add(self, key: str, piece: Tensors) -> None:
-        if piece:
-            self._sink.add(key, piece)
+            if counted_at < time.monotonic() - 0.01:
+                time.sleep(0.05)

@@ -34,42 +34,39 @@ class Restoration:
         self._new = ShardTable(target.name, options, optimizer, memory, target.shard)
         self._storage = storage = self._new.storage
         storage.lock = None  # it is filled without that, so no thread may compact it yet
-        self.advance(facts)
+        self._new.retention.has_counts = facts.has_counts
+        storage.header[layout.LIFETIME_STEPS] = facts.steps
+        storage.header[layout.OPTIMIZER_STEPS] = facts.optimizer_steps
+        # Versions are made up as if every write had been a step, so they tell a row's age.
+        self._span = min(facts.steps, MOST_IDLE_STEPS)
         if facts.has_usage and not storage.has_usage:
             storage.add_usage()
         storage.reserve(check_int("rows", facts.rows // shards, 0, MAX_ROWS_PER_TABLE))
 
-    def advance(self, facts: TableFacts) -> None:
-        """Take the counters of a later round, in which the source may have taken more steps."""
-        check_int("steps", facts.steps, self._facts.steps, 2**62)
-        self._facts, self.is_finished = facts, False
-        self._new.retention.has_counts = facts.has_counts
-        self._storage.header[layout.LIFETIME_STEPS] = facts.steps
-        self._storage.header[layout.OPTIMIZER_STEPS] = facts.optimizer_steps
-        # Versions are made up as if every write had been a step, so they tell a row's age.
-        self._span = min(facts.steps, MOST_IDLE_STEPS)
-
     @reports_out_of_memory
     def add(self, piece: Tensors) -> None:
-        view, facts = self._storage.view, self._facts
-        self.is_finished = False
-        check_piece(piece, self._saved, view.state_width)
-        if "erased" in piece:
-            erase_rows(view.address, address(piece["erased"]), len(piece["erased"]))
-        if "ids" in piece:
-            self._set_rows(piece)
-        if "sighted" in piece and (admission := self._new.retention.admission):
-            exact = facts.shards == self._target.shard[1]
-            admission.restore(piece["sighted"], piece["sightings"], facts.steps, exact)
+        """Several threads may add pieces that have no id in common."""
+        check_piece(piece, self._saved, self._storage.view.state_width)
+        with self._new.lock:
+            view, facts = self._storage.view, self._facts
+            self.is_finished = False
+            if "erased" in piece:
+                erase_rows(view.address, address(piece["erased"]), len(piece["erased"]))
+            if "ids" in piece:
+                self._set_rows(piece)
+            if "sighted" in piece and (admission := self._new.retention.admission):
+                exact = facts.shards == self._target.shard[1]
+                admission.restore(piece["sighted"], piece["sightings"], facts.steps, exact)
 
     def finish(self) -> tuple[int, Mark]:
         """Returns the number of rows and the mark from before any eviction."""
-        rows = len(self._storage)
-        self._storage.header[layout.SEQUENCE] = 2 * self._span
-        mark = self._storage.mark()
-        evict_excess(self._storage)
-        self._storage.trim()
-        self.is_finished = True
+        with self._new.lock:
+            rows = len(self._storage)
+            self._storage.header[layout.SEQUENCE] = 2 * self._span
+            mark = self._storage.mark()
+            evict_excess(self._storage)
+            self._storage.trim()
+            self.is_finished = True
         return rows, mark
 
     def install(self) -> None:

@@ -8,7 +8,6 @@ import msgspec
 import numpy as np
 
 from ...core.errors import SparseloomError
-from ...core.process.locks import locked
 from ..backend import TableBackend
 from ..local.journal import Mark
 from ..protocol import safetensors_codec as tensor_bytes
@@ -23,23 +22,24 @@ class Loader:
 
     piece_bytes = SMALLEST_PIECE_BYTES
 
-    def __init__(self, tables: Mapping[str, TableBackend]) -> None:
+    def __init__(self, tables: Mapping[str, TableBackend], name: str | None = None) -> None:
+        """With the `name` of another process's loader, it may only `add` to that one's tables."""
         for table in tables.values():
             table.require_writable()
         self._tables, self._groups = tables, by_shards(tables)
-        # Keeps apart the loads of two threads, which a shard knows by one name.
-        self._load = secrets.token_hex(8)
+        self.name = name or secrets.token_hex(16)
 
     def begin(self, key: str, facts: TableFacts, is_full: bool = True) -> None:
-        fields = {"facts": msgspec.to_builtins(facts), "is_full": is_full}
+        fields = {"facts": msgspec.to_builtins(facts)}
         ask_all(self._tables[key].shards, "restore", {**self._about(key), **fields})
 
     def add(self, key: str, piece: Tensors) -> None:
         shards = self._tables[key].shards
-        messages: list[tuple[Shard, Message]] = []
-        for shard, part in zip(shards, split_piece(piece, len(shards)), strict=True):
-            fields = {**self._about(key), "owner": shard.owner()}
-            messages.append((shard, ("restore_piece", fields, tensor_bytes.encode(part))))
+        messages: list[tuple[Shard, Message]] = [
+            (shard, ("restore_piece", self._about(key), tensor_bytes.encode(part)))
+            for shard, part in zip(shards, split_piece(piece, len(shards)), strict=True)
+            if any(map(len, part.values()))
+        ]
         Exchange(messages).replies()
 
     def finish(self, key: str) -> tuple[int, Marks]:
@@ -49,27 +49,25 @@ class Loader:
 
     def install(self) -> None:
         for shards, uids in self._groups.items():
-            ask_all(shards, "install", {"load": self._load, "uids": list(uids.values())})
+            ask_all(shards, "install", {"load": self.name, "uids": list(uids.values())})
         for table in self._tables.values():
             table.accept_load()
 
     def close(self) -> None:
         while self._groups:
             with contextlib.suppress(SparseloomError):
-                ask_all(self._groups.popitem()[0], "forget", {"load": self._load})
+                ask_all(self._groups.popitem()[0], "forget", {"load": self.name})
 
     def _about(self, key: str) -> dict[str, str]:
-        return {"load": self._load, "uid": self._tables[key].uid}
+        return {"load": self.name, "uid": self._tables[key].uid}
 
 
 class _NewTableLoader(Loader):
     """Like a pickle, leaves out the admission counts and starts counting steps from 0."""
 
     def begin(self, key: str, facts: TableFacts, is_full: bool = True) -> None:
-        if is_full:
-            self._first_step = facts.steps
-        steps = facts.steps - self._first_step
-        super().begin(key, msgspec.structs.replace(facts, steps=steps), is_full)
+        self._first_step = facts.steps
+        super().begin(key, msgspec.structs.replace(facts, steps=0))
 
     def add(self, key: str, piece: Tensors) -> None:
         piece = {name: piece[name] for name in piece.keys() - {"sighted", "sightings"}}
@@ -82,7 +80,6 @@ def copy_table(source: TableBackend, target: TableBackend, *, as_new: bool = Fal
     """Replace the target's contents with the source's at one step, piece by piece."""
     loader = (_NewTableLoader if as_new else Loader)({"": target})
     with contextlib.closing(loader):
-        with locked([source]):
-            copy_out({"": source}, loader)
+        copy_out({"": source}, loader)
         loader.finish("")
         loader.install()

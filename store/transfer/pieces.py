@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from ...core.errors import InvalidArgumentError
 from ...core.limits import MAX_SHARDS
@@ -11,7 +12,7 @@ from ..contents import ROW_DTYPES
 from ..options import TableOptions
 from ..protocol.messages import Count
 from ..protocol.safetensors_codec import Tensors
-from ..protocol.sharding import split_by_shard
+from ..protocol.sharding import Places, split_by_shard
 
 # For each array, the one that holds its ids.
 _IDS_OF = {
@@ -62,7 +63,11 @@ def check_piece(piece: Tensors, options: TableOptions, state_width: int) -> None
 def split_piece(piece: Tensors, shards: int) -> list[Tensors]:
     """Each shard's part of a checked piece."""
     places = {ids: split_by_shard(piece[ids], shards) for ids in {_IDS_OF[name] for name in piece}}
+
+    def part(array: NDArray[Any], own: Places) -> NDArray[Any]:
+        return array if isinstance(own, slice) or len(own) == len(array) else array[own]
+
     return [
-        {name: array[places[_IDS_OF[name]][shard]] for name, array in piece.items()}
+        {name: part(array, places[_IDS_OF[name]][shard]) for name, array in piece.items()}
         for shard in range(shards)
     ]

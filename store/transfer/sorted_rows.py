@@ -46,9 +46,7 @@ class SortedRows:
         self, scratch: BinaryIO, on_disk: Collection[str] = (), only_changes: bool = False
     ) -> None:
         self._scratch, self._on_disk, self._only_changes = scratch, on_disk, only_changes
-        # For a full copy to which no later round has added anything, the number of its rows.
-        self._distinct: dict[str, int | None] = {}
-        self._in_first_round: dict[str, bool] = {}
+        self._is_full: dict[str, bool] = {}
         # In the order in which they apply: ids, and the place of their first row or `_ERASED`.
         self._runs: dict[str, list[tuple[Words, int]]] = {}
         self._counts: dict[str, list[Words]] = {}
@@ -57,14 +55,10 @@ class SortedRows:
     def begin(self, key: str, facts: TableFacts, is_full: bool) -> None:
         if is_full and self._only_changes:
             raise ChangesUnknownError
-        if is_full or key not in self.options:
-            self._runs[key], self.options[key] = [], options_from(facts.options)[0]
-            self._counts[key], self._distinct[key] = [], facts.rows if is_full else None
-        self._in_first_round[key] = is_full
+        self._runs[key], self._counts[key], self._is_full[key] = [], [], is_full
+        self.options[key] = options_from(facts.options)[0]
 
     def add(self, key: str, piece: Tensors) -> None:
-        if not self._in_first_round[key]:
-            self._distinct[key] = None
         # The ids are copied, or they would keep the whole message in memory.
         if "erased" in piece:
             self._runs[key].append((piece["erased"].copy(), _ERASED))
@@ -102,7 +96,7 @@ class SortedRows:
         is_large = key in self._on_disk and len(ids) * row_bytes > _MOST_SORTED_BYTES
         keeps_order = is_large and not must_sort
         size = max(_PART_BYTES // row_bytes, 1)
-        if keeps_order and len(ids) == self._distinct[key]:
+        if keeps_order and self._is_full[key]:  # each id comes once
             erased = _NONE
             places: Iterable[Words] = (
                 np.arange(start, min(start + size, first + count))

@@ -5,6 +5,9 @@ import numpy as np
 from sparseloom.store.embedded import EmbeddedTable
 from sparseloom.store.options import parse_options
 
+from sparseloom.store.local.journal import are_changes_known
+from sparseloom.store.local.usage import FrozenCounter
+
 
 def new_table(dim=2, name="table", **options):
     return EmbeddedTable(name, *parse_options(dim, seed=1, **options))
@@ -21,7 +24,7 @@ def state_of(table, with_admission=True):
         *table.items(),
         *table.optimizer_state()[:2],
         *table.usage()[:2],
-        *(sightings.since(None, table.storage.steps) if sightings else ()),
+        *(FrozenCounter(sightings).since(None, table.storage.steps) if sightings else ()),
     ]
     counters = table.storage.steps, table.optimizer_steps, table.retention.has_counts
     return [*counters, table.storage.has_usage, *(array.tobytes() for array in arrays)]
@@ -29,7 +32,7 @@ def state_of(table, with_admission=True):
 
 def erased_since(table, mark):
     """What a delta would be told, or None if the next copy must be a full one."""
-    storage = table.storage
-    if not storage.journal.reaches(mark, storage.sequence):
+    now, erasures = table.storage.mark(), table.storage.journal.erasures()
+    if not are_changes_known(mark, now, erasures.oldest):
         return None
-    return sorted(storage.journal.erased_since(mark).tolist())
+    return sorted(erasures.since(mark).tolist())

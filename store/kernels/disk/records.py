@@ -32,10 +32,10 @@ _ODD = signed(0x9E3779B97F4A7C15)
 
 
 @called
-def _checksum(view: int, row: int, extent: int, start: int) -> int:
+def _checksum(key: int, extent: int, start: int) -> int:
     """Each step is one to one, so a changed word always changes the 64 bits."""
     end = start + field(extent, RECORD_BYTES) - 4
-    state = mix(load_word(record(view, TAGS, row))) ^ field(extent, GENERATION)
+    state = mix(key) ^ field(extent, GENERATION)
     while start + 8 <= end:
         state = wrapping_multiply(state ^ load_word(start), _ODD)
         state, start = state ^ shift_right(state, 29), start + 8
@@ -55,9 +55,14 @@ def row_in(extent: int, start: int) -> int:
 
 
 @inlined
-def is_intact(view: int, row: int, extent: int, start: int) -> bool:
+def is_record_of(key: int, row: int, extent: int, start: int) -> bool:
     stored = load_u32(start + field(extent, RECORD_BYTES) - 4)
-    return row_in(extent, start) == row and stored == _checksum(view, row, extent, start)
+    return row_in(extent, start) == row and stored == _checksum(key, extent, start)
+
+
+@inlined
+def is_intact(view: int, row: int, extent: int, start: int) -> bool:
+    return is_record_of(load_word(record(view, TAGS, row)), row, extent, start)
 
 
 @inlined
@@ -86,7 +91,7 @@ def append(view: int, row: int, weights: int, state: int) -> int:
     start = field(tier, BUFFER) + size * field(tier, FILLED)
     copy_row(view, start, start + field(view, WEIGHTS), weights, state)
     store_u32(start + size - TRAILER_BYTES, row)
-    store_u32(start + size - 4, _checksum(view, row, extent, start))
+    store_u32(start + size - 4, _checksum(load_word(record(view, TAGS, row)), extent, start))
     set_field(tier, FILLED, field(tier, FILLED) + 1)
     count_record(tier, number, 1)
     return number

@@ -37,7 +37,7 @@ from ..tier import (
     place_of,
     read_place,
 )
-from .records import append, copy_row, is_full, is_intact, row_in, state_in
+from .records import append, copy_row, is_full, is_intact, is_record_of, row_in, state_in
 
 # Why a call needs its rows. Only lookups add credit, so that a step counts once.
 PREFETCH, READ, WRITE = range(3)
@@ -219,13 +219,20 @@ def install(view: int, rows: Words, places: Words, sources: Words, purpose: int)
 
 @kernel
 def copy_out(
-    view: int, rows: Words, places: Words, sources: Words, targets: Words, weights: int, state: int
+    view: int,
+    rows: Words,
+    ids: Words,
+    places: Words,
+    sources: Words,
+    targets: Words,
+    weights: int,
+    state: int,
 ) -> int:
-    """Copy rows from slots or records to these rows of two arrays, of which `state` may be 0.
+    """Copy rows from slots or records to two arrays, of which `state` may be 0.
 
-    Returns the position of a damaged record, or -1.
+    `targets` index those, and `rows` and `ids`. Returns the position of a damaged record, or -1.
     """
-    for i in range(len(rows)):
+    for i in range(len(targets)):
         own = weights + field(view, WEIGHTS) * targets[i]
         own_state = (state + field(view, STATE) * targets[i]) * (state != 0)
         if places[i] < ON_DISK:
@@ -233,7 +240,7 @@ def copy_out(
             copy_row(view, own, own_state, record(view, WEIGHTS, slot), record(view, STATE, slot))
             continue
         extent = extent_of(field(view, TIER), places[i] - ON_DISK)
-        if not is_intact(view, rows[i], extent, sources[i]):
+        if not is_record_of(ids[targets[i]], rows[targets[i]], extent, sources[i]):
             return i
         copy_row(view, own, own_state, sources[i], state_in(view, extent, sources[i]))
     return -1
