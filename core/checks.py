@@ -4,10 +4,13 @@ import difflib
 import math
 import numbers
 import os
+import re
 from collections.abc import Collection
 from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
 from .errors import InvalidArgumentError
+from .urls import Url
 
 
 def suggestion(name: object, known: Collection[str]) -> str:
@@ -62,4 +65,40 @@ def check_seconds(name: str, value: object) -> float:
 def check_folder(name: str, value: object) -> Path:
     if not isinstance(value, (str, os.PathLike)) or value == "" or "\0" in str(value):
         raise InvalidArgumentError(f"{name} must name a folder, got {value!r:.100}")
+    return check_local(name, value)
+
+
+def check_local(name: str, value: str | os.PathLike[str]) -> Path:
+    """Refuses a URL, which would otherwise become a folder named `s3:`."""
+    if scheme := _scheme_of(value):
+        raise InvalidArgumentError(
+            f"{name} must be a path on a file system, but is a URL ({scheme}://); only checkpoints "
+            "and exports can be in object storage"
+        )
     return Path(value)
+
+
+def check_location(name: str, value: object) -> Path | Url:
+    """A folder, or a prefix in a bucket."""
+    if isinstance(value, Url):
+        return value
+    if not isinstance(value, (str, os.PathLike)) or not (scheme := _scheme_of(value)):
+        return check_folder(name, value)
+    text = os.fspath(value)
+    if "://" not in text and scheme != "file":
+        raise InvalidArgumentError(
+            f"{name} starts with {scheme}:/, as a URL does that has been through pathlib or "
+            f"os.path; pass it as a str that starts with {scheme}://"
+        )
+    if scheme != "file":
+        return Url.parse(text, name)
+    found = urlsplit(text)
+    if found.netloc not in ("", "localhost") or found.query or found.fragment:
+        raise InvalidArgumentError(f"{name} must have the form file:///folder, got {text!r:.100}")
+    return check_folder(name, unquote(found.path))
+
+
+def _scheme_of(path: str | os.PathLike[str]) -> str | None:
+    """pathlib leaves one slash of the two."""
+    found = re.match(r"([a-z][a-z0-9+.-]+):/", os.fsdecode(path), re.IGNORECASE)
+    return found[1].lower() if found else None

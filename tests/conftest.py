@@ -9,6 +9,7 @@ from pathlib import Path
 
 import compile_kernels
 import forking
+import object_store
 import pytest
 import table_servers
 import torch
@@ -113,6 +114,19 @@ def three_servers(lasting_servers):
     """Empty table servers, which must outlive the test."""
     yield lasting_servers
     table_servers.drop_every_table(lasting_servers)
+
+
+@pytest.fixture(scope="session")
+def lasting_object_store():
+    with object_store.started() as server:
+        yield server
+
+
+@pytest.fixture
+def bucket(lasting_object_store):
+    """An empty bucket on loopback, whose requests the test can count, fail and hold."""
+    with lasting_object_store.new_bucket() as bucket:
+        yield bucket
 
 
 @pytest.fixture
