@@ -2,9 +2,15 @@
 
 import contextlib
 import subprocess
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
+
+
+class Traffic(NamedTuple):
+    sent: int
+    received: int
 
 
 class Host(NamedTuple):
@@ -17,9 +23,14 @@ class Host(NamedTuple):
         return ["nsenter", f"--net=/proc/{self.pid}/ns/net"]
 
     def configure(self, *commands):
-        """Each command is a line for `ip`. The cable to the other host is called `wire`."""
+        """Each command is a line for `ip`. The cable to the other hosts is called `wire`."""
         run = [*self.prefix, "ip", "-batch", "-"]
         subprocess.run(run, input="\n".join(commands), text=True, capture_output=True, check=True)
+
+    def traffic(self):
+        """The bytes that have crossed this host's cable so far. Loopback does not count."""
+        counters = Path(f"/proc/{self.pid}/net/dev").read_text().partition("wire:")[2].split()
+        return Traffic(sent=int(counters[8]), received=int(counters[0]))
 
 
 def _new_host(stack, ip):
@@ -33,13 +44,19 @@ def _new_host(stack, ip):
 
 
 @contextlib.contextmanager
-def linked_hosts():
-    """Two hosts with a veth pair between them. Skips the test where they cannot be made."""
+def linked_hosts(count=2):
+    """`count` hosts on one bridge. Skips the test where they cannot be made."""
     with contextlib.ExitStack() as stack:
         try:
-            first, second = hosts = [_new_host(stack, f"192.0.2.{n}") for n in (1, 2)]
-            first.configure(f"link add name wire type veth peer name wire netns {second.pid}")
-            for host in hosts:
+            # In a namespace of its own, so that it carries on whichever host is cut off.
+            switch = _new_host(stack, None)
+            switch.configure("link add name bridge0 type bridge", "link set bridge0 up")
+            hosts = [_new_host(stack, f"192.0.2.{n + 1}") for n in range(count)]
+            for n, host in enumerate(hosts):
+                switch.configure(
+                    f"link add name port{n} type veth peer name wire netns {host.pid}",
+                    f"link set port{n} master bridge0 up",
+                )
                 host.configure(
                     "link set lo up", f"address add {host.ip}/24 dev wire", "link set wire up"
                 )
