@@ -15,12 +15,20 @@ from typing import NoReturn
 import msgspec
 import zmq
 
-from ...core.errors import InvalidArgumentError, PeerLostError, SparseloomError, WaitTimeoutError
+from ...core.errors import (
+    AuthenticationError,
+    InvalidArgumentError,
+    PeerLostError,
+    SparseloomError,
+    WaitTimeoutError,
+)
 from ...core.memory.recycling import result_bytes
 from ..hosts import format_address, parse_address
 from . import wire
+from .encryption import encryption_keys
 from .large_messages import SLOW_LINK_GRACE_SECONDS, Incoming, LinkSpeed, Outgoing
-from .sockets import MonitoredSocket, poll_milliseconds, process_context
+from .refusals import explain_refusal
+from .sockets import HANDSHAKE_EVENTS, MonitoredSocket, poll_milliseconds, process_context
 from .wire import Fields, Frame, Header
 
 Check = Callable[[], object]
@@ -78,16 +86,18 @@ class Connection:
         self._server = f"the {service} server at {self.address}"
         self._pid = os.getpid()
         self._key = b""
+        self._encryption = encryption_keys(token)
         self._number = 0
         self._call: _Call | None = None
-        self._speed = LinkSpeed()
+        self._speed = LinkSpeed(is_encrypted=self._encryption is not None)
         self._was_connected = self._is_closed = self._gets_large_replies = False
         # Set while a message or an event is processed, so it stays set if Ctrl-C interrupts that.
         self._needs_new_socket = False
         # Between the caller's calls, a background thread may take the lock and use the socket.
         self._is_released = False
         self._background = threading.Lock()
-        self._give_up_at = time.monotonic() + min(self.timeout, _CONNECT_SECONDS)
+        self._connect_by = time.monotonic() + min(self.timeout, _CONNECT_SECONDS)
+        self._give_up_at = self._connect_by
         # The last is in use, and any others are about to be closed.
         self._dealers: list[MonitoredSocket] = []
         # At exit a daemon thread may still be using the socket, so that is left to the system.
@@ -171,16 +181,16 @@ class Connection:
 
     def _connect(self) -> None:
         """Replaces any earlier socket, and thereby whatever was half sent or half read."""
-        events = zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED
-        self._dealers.append(MonitoredSocket(process_context(), zmq.DEALER, events))
+        self._dealers.append(MonitoredSocket(process_context(), zmq.DEALER, HANDSHAKE_EVENTS))
         dealer = self._dealer.socket
         # A fixed id lets the server recognise a reconnection, also one that libzmq makes alone.
         dealer.routing_id = self.client
-        dealer.ipv6 = self.address.startswith("[")
         dealer.sndhwm = 0
         dealer.reconnect_ivl = _RETRY_MS
+        if self._encryption:
+            self._encryption.secure_client(dealer)
         try:
-            dealer.connect(f"tcp://{self.address}")
+            self._dealer.connect(self.address)
         except zmq.ZMQError as error:
             raise InvalidArgumentError(
                 f"cannot connect to {self._server} ({error}); check the address"
@@ -286,6 +296,8 @@ class Connection:
         is_answered = False
         while not is_answered and (parts := dealer.receive()):
             is_answered = self._accept(parts)
+        if has_broken and not self._was_connected:
+            self._check_for_refusal()
         if has_broken and self._was_connected and self._give_up_at < math.inf:
             # libzmq does not come back by itself if it had no memory for a frame.
             self._connect()
@@ -298,6 +310,11 @@ class Connection:
                 self._fail("died or cannot be reached; restart it and the job")
             self._fail("does not answer; check the address and that the server runs")
         return is_answered
+
+    def _check_for_refusal(self) -> None:
+        """For a first handshake. A server that refuses a later one has replaced a lost server."""
+        if cause := explain_refusal(self.address, self._encryption, self._connect_by):
+            raise AuthenticationError(f"{self._server} {cause}")
 
     def _follow_events(self) -> bool:
         """Whether the connection broke."""

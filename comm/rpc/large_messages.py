@@ -22,6 +22,8 @@ from .wire import Fields, Frame, Header
 
 SMALLEST_PIECE_BYTES = 32 << 10
 _LARGEST_PIECE_BYTES = 4 << 20
+# libzmq makes two copies of a frame to encrypt it, and aborts the process if it has no memory.
+_LARGEST_ENCRYPTED_FRAME_BYTES = 1 << 20
 _PIECES_IN_FLIGHT = 4
 # So a link may at once become 40 times slower before a frame outlasts the heartbeat timeout.
 _FRAME_SECONDS = 0.1
@@ -39,7 +41,8 @@ Transmit = Callable[[bytes, Sequence[Frame]], object]
 class LinkSpeed:
     """The largest frame that one direction of a connection has been seen to move in time."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_encrypted: bool) -> None:
+        self._most_bytes = _LARGEST_ENCRYPTED_FRAME_BYTES if is_encrypted else MAX_UNCONFIRMED_BYTES
         self.reset()
 
     def reset(self) -> None:
@@ -48,7 +51,7 @@ class LinkSpeed:
     def note(self, size_sent: int, seconds: float) -> None:
         size = int(size_sent * _FRAME_SECONDS / max(seconds, _FRAME_SECONDS / _MOST_GROWTH))
         if size > self._frame_bytes or seconds > _SLOW_RECEIPT_SECONDS:
-            self._frame_bytes = max(size, SMALLEST_PIECE_BYTES)
+            self._frame_bytes = min(max(size, SMALLEST_PIECE_BYTES), self._most_bytes)
 
     @property
     def piece_bytes(self) -> int:

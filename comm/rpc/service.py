@@ -6,7 +6,7 @@ import secrets
 import socket
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 
 import zmq
@@ -17,6 +17,7 @@ from ...core.limits import MAX_HEADER_BYTES, MAX_UNCONFIRMED_BYTES
 from ...core.memory.headroom import require_memory
 from ..hosts import format_address, is_loopback, parse_address
 from . import wire
+from .encryption import FRAME_OVERHEAD_BYTES, encryption_keys
 from .event_loop import Callback, EventLoop, Timer, call_guarded
 from .large_messages import (
     SLOW_LINK_GRACE_SECONDS,
@@ -109,7 +110,7 @@ class _Client:
 
     key: bytes
     transmit: Transmit
-    speed: LinkSpeed = field(default_factory=LinkSpeed)
+    speed: LinkSpeed
     number: int = 0
     # Counted, so that a client that reconnected between two probes is not dropped.
     signs_of_life: int = 0
@@ -137,6 +138,7 @@ class Service(EventLoop):
     ) -> None:
         self._token = wire.resolve_token(token)
         port = check_int("port", port, 0, 65_535)
+        self._encryption = encryption_keys(self._token)
         _check_exposure(host, bool(self._token))
         super().__init__()
         self.name = name
@@ -175,8 +177,12 @@ class Service(EventLoop):
         router = self._router.socket
         router.ipv6 = ":" in ip
         router.backlog = _BACKLOG
+        largest_frame = min(max(self._max_frame_bytes, MAX_HEADER_BYTES), MAX_UNCONFIRMED_BYTES)
+        if self._encryption:
+            self._encryption.secure_server(router)
+            largest_frame += FRAME_OVERHEAD_BYTES
         # libzmq drops a connection that announces a larger frame, before it allocates.
-        router.maxmsgsize = min(max(self._max_frame_bytes, MAX_HEADER_BYTES), MAX_UNCONFIRMED_BYTES)
+        router.maxmsgsize = largest_frame
         router.router_mandatory = True
         router.router_handover = True
         router.bind(f"tcp://{format_address(ip, port)}")
@@ -234,7 +240,8 @@ class Service(EventLoop):
                 f"set {wire.TOKEN_VARIABLE} to the token that it was started with"
             )
         if state is None and header.op == wire.ATTACH:
-            state = self._clients[client] = _Client(key, partial(self._transmit, client))
+            speed = LinkSpeed(is_encrypted=self._encryption is not None)
+            state = self._clients[client] = _Client(key, partial(self._transmit, client), speed)
         return state
 
     def _begin_request(

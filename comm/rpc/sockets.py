@@ -16,6 +16,7 @@ from .wire import FILLER, Frame
 # libzmq's own thread sends and answers these, so they go on while Python holds the GIL.
 HEARTBEAT_INTERVAL_MS = 1_000
 HEARTBEAT_TIMEOUT_MS = 4_000
+HANDSHAKE_EVENTS = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
 
 # Plain ints, because arithmetic on pyzmq's enums costs more than sending a frame.
 _LAST_FRAME = int(zmq.DONTWAIT)
@@ -78,6 +79,10 @@ class MonitoredSocket:
         self.poller = zmq.Poller()
         self.poller.register(self.socket, zmq.POLLIN)
         self.poller.register(self.monitor, zmq.POLLIN)
+
+    def connect(self, address: str) -> None:
+        self.socket.ipv6 = address.startswith("[")
+        self.socket.connect(f"tcp://{address}")
 
     def send(self, parts: Sequence[Frame]) -> None:
         if self._is_mid_send:

@@ -19,7 +19,7 @@ from ...core import errors
 from ...core.errors import InvalidArgumentError, OutOfMemoryError, SparseloomError
 from ...core.limits import MAX_FRAMES, MAX_HEADER_BYTES, MAX_HEADER_ITEMS, MAX_REASON_LENGTH
 
-PROTOCOL_VERSION = 2
+PROTOCOL_VERSION = 3
 TOKEN_VARIABLE = "SPARSELOOM_TOKEN"
 
 HELLO, ATTACH, PING = "hello", "attach", "ping"

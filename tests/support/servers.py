@@ -1,5 +1,6 @@
 """Servers, members and a TCP relay for tests of the control plane. All stay on loopback."""
 
+import collections
 import contextlib
 import os
 import queue
@@ -14,12 +15,15 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pytest
 from forking import PopenWithoutTorch
 
 from sparseloom.comm.group.client import GroupClient
 from sparseloom.comm.hosts import parse_address
 
 TOKEN = "a token for tests"
+# Runs a test of tests/comm/rpc in clear and encrypted.
+in_both_modes = pytest.mark.usefixtures("encrypts")
 
 
 def eventually(condition, seconds=60):
@@ -93,9 +97,17 @@ def python_process(source, *args, prelude="import sys, sparseloom\n"):
 
 
 class Relay:
-    """Forwards connections to a server, and can cut them or swallow what the server says."""
+    """Forwards connections to a server, and can cut them or swallow what the server says.
 
-    def __init__(self, address):
+    `capture` holds what each direction of each connection has carried, if `records` is set. While
+    the server is not up, connections are accepted and closed, as a container's port proxy does.
+    """
+
+    def __init__(self, address, records=False):
+        self.capture = collections.defaultdict(bytearray) if records else None
+        self.connections = 0
+        # Gets each chunk, and whether the server sent it. Returns what to pass on.
+        self.alter = lambda data, is_reply: data
         self.swallows_replies = False
         self.handshake_seconds = 0
         self._target = parse_address(address)
@@ -122,7 +134,13 @@ class Relay:
             for source in select.select([self._listener, *partner], [], [], 0.01)[0]:
                 if source is self._listener:
                     time.sleep(self.handshake_seconds)
-                    near, far = source.accept()[0], socket.create_connection(self._target)
+                    near = source.accept()[0]
+                    self.connections += 1
+                    try:
+                        far = socket.create_connection(self._target)
+                    except ConnectionError:
+                        near.close()
+                        continue
                     partner |= {near: far, far: near}
                     to_server.add(far)
                 elif source in partner and not self._pass_on(source, partner[source], to_server):
@@ -139,8 +157,10 @@ class Relay:
     def _pass_on(self, source, sink, to_server):
         with contextlib.suppress(OSError):
             data = source.recv(65_536)
+            if self.capture is not None:
+                self.capture[source] += data
             if not (self.swallows_replies and source in to_server):
-                sink.sendall(data)
+                sink.sendall(self.alter(data, source in to_server))
             return bool(data)
         return False
 

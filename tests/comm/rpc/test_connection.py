@@ -3,7 +3,7 @@ import queue
 
 import numpy as np
 import pytest
-from servers import TOKEN, Relay, eventually, running
+from servers import TOKEN, Relay, eventually, in_both_modes, running
 
 from sparseloom.comm.hosts import parse_address
 from sparseloom.comm.rpc.connection import Connection
@@ -30,6 +30,7 @@ def connection(service):
         yield connection
 
 
+@in_both_modes
 def test_fields_and_frames_arrive_as_sent(service, connection):
     rows = np.arange(2**17, dtype=np.float32).reshape(-1, 8)
     fields, frames = connection.request("echo", {"a": [1, "b"]}, [rows.data, b""])
@@ -66,6 +67,7 @@ def test_a_late_reply_is_not_taken_for_the_next(service, connection):
     assert connection.request("echo", {"late": False})[0] == {"late": False}
 
 
+@in_both_modes
 def test_a_reply_lost_with_its_connection_is_fetched_again_but_not_redone(service):
     handled = queue.Queue()
 
@@ -104,6 +106,7 @@ def test_an_interrupted_send_does_not_spoil_the_next(connection, monkeypatch):
     assert connection.request("echo", {}, [b"second"])[1] == [b"second"]
 
 
+@in_both_modes
 def test_a_restarted_server_is_noticed():
     with running(echo_service()) as service:
         connection = Connection(service.address, TOKEN, "echo", 10)
@@ -113,6 +116,7 @@ def test_a_restarted_server_is_noticed():
                 connection.request("echo")
 
 
+@in_both_modes
 @pytest.mark.parametrize("comes_back", [False, True])
 def test_a_lost_server_is_noticed_without_a_request(comes_back):
     with contextlib.ExitStack() as stack:

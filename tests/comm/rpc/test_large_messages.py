@@ -17,6 +17,7 @@ from servers import (
     Relay,
     SlowLink,
     eventually,
+    in_both_modes,
     members,
     memory_of,
     python_process,
@@ -29,6 +30,7 @@ from sparseloom.comm.rpc import connection as connection_module
 from sparseloom.comm.rpc import large_messages as pieces
 from sparseloom.comm.rpc import wire
 from sparseloom.comm.rpc.connection import Connection
+from sparseloom.comm.rpc.encryption import encryption_keys
 from sparseloom.comm.rpc.service import Service
 from sparseloom.comm.rpc.sockets import process_context
 from sparseloom.core.errors import InvalidArgumentError
@@ -82,6 +84,7 @@ def test_an_error_for_which_there_is_no_memory_is_sent_later(service, monkeypatc
         assert not faults and echoes(connection, DATA)
 
 
+@in_both_modes
 def test_frames_of_any_sizes_arrive_as_sent(service):
     chance = random.Random(0)
     sizes = [0, 1, pieces.SMALLEST_PIECE_BYTES, pieces.SMALLEST_PIECE_BYTES + 1, 100_003, MIB]
@@ -126,6 +129,7 @@ def test_a_link_that_collapses_costs_one_reconnection_and_no_second_handling(ser
         assert service.handled == [1]
 
 
+@in_both_modes
 def test_a_transfer_goes_on_where_its_connection_was_cut(service):
     with (
         SlowLink(service.address, 8 * MIB) as link,
@@ -239,10 +243,12 @@ def test_ctrl_c_anywhere_loses_no_answer_and_repeats_no_request(service, size, s
 def test_a_client_of_the_first_protocol_is_told_so(service):
     with process_context().socket(zmq.DEALER) as old:
         old.linger, old.rcvtimeo = 0, 60_000
+        if keys := encryption_keys(TOKEN):
+            keys.secure_client(old)
         old.connect(f"tcp://{service.address}")
         old.send_multipart([wire.msgpack.packb({"version": 1, "op": "hello", "number": 1}), b""])
         refusal = wire.decode_header(old.recv_multipart()[0])
-    assert "version 1 and the other 2; install the same" in refusal.fields["message"]
+    assert "version 1 and the other 3; install the same" in refusal.fields["message"]
 
 
 SERVER = f"""
@@ -283,6 +289,7 @@ def test_an_unauthenticated_sender_that_never_ends_its_message_is_disconnected(s
         assert member._dealer is dealer
 
 
+@in_both_modes
 def test_replies_do_not_pile_up_for_a_client_that_does_not_read(server):
     with (
         SlowLink(server.address, math.inf) as link,

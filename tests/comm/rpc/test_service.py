@@ -6,12 +6,13 @@ import threading
 import msgpack
 import pytest
 import zmq
-from servers import TOKEN, members, running
+from servers import TOKEN, in_both_modes, members, running
 
 from sparseloom.comm import hosts
 from sparseloom.comm.group.server import GroupServer
 from sparseloom.comm.rpc import wire
 from sparseloom.comm.rpc.connection import Connection
+from sparseloom.comm.rpc.encryption import encryption_keys
 from sparseloom.comm.rpc.service import Service
 from sparseloom.comm.rpc.sockets import process_context
 from sparseloom.core.errors import AuthenticationError, InvalidArgumentError, SparseloomError
@@ -26,6 +27,8 @@ class RawClient:
         self.id = os.urandom(8).hex().encode()
         self.socket = process_context().socket(zmq.DEALER)
         self.socket.routing_id, self.socket.linger, self.socket.rcvtimeo = self.id, 0, 10_000
+        if keys := encryption_keys(TOKEN):
+            keys.secure_client(self.socket)
         self.socket.connect(f"tcp://{service.address}")
 
     def __enter__(self):
@@ -69,7 +72,7 @@ def test_only_loopback_is_served_without_a_token(host, monkeypatch):
 
 def test_a_taken_port_is_a_clear_error(service):
     with pytest.raises(InvalidArgumentError, match=f"cannot listen on {service.address}"):
-        Service("test", port=hosts.parse_address(service.address)[1])
+        Service("test", port=hosts.parse_address(service.address)[1], token=TOKEN)
 
 
 def test_the_token_is_checked_and_may_come_from_the_environment(service, monkeypatch):
@@ -82,6 +85,7 @@ def test_the_token_is_checked_and_may_come_from_the_environment(service, monkeyp
     Connection(service.address, None, "test").close()
 
 
+@in_both_modes
 def test_a_signature_is_good_for_one_client_only(service):
     with RawClient(service) as first, RawClient(service) as second:
         assert second.ask(first.message("attach", 1)).fields["class"] == "AuthenticationError"
@@ -115,6 +119,7 @@ def test_a_repeated_number_is_not_handled_again(service):
         assert handled.empty()
 
 
+@in_both_modes
 def test_a_lost_client_is_reported_and_its_request_abandoned(service):
     events = queue.Queue()
     service.on_client_lost.append(events.put)
@@ -177,6 +182,7 @@ def damaged_message(client, number, rng):
     )()
 
 
+@in_both_modes
 @pytest.mark.parametrize("seed", range(3))
 def test_bad_messages_are_refused_and_the_server_serves_on(seed, caplog):
     rng = random.Random(seed)

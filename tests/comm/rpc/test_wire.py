@@ -10,7 +10,7 @@ from sparseloom.core.limits import MAX_HEADER_BYTES, MAX_HEADER_ITEMS, MAX_REASO
 
 HEADER = wire.Header("op", 7, b"instance", [3, 0], {"name": "x", "ranks": [1, 2]})
 ENTRIES = {
-    **{"version": 2, "op": "op", "number": 7, "instance": b"instance", "sizes": [3, 0]},
+    **{"version": 3, "op": "op", "number": 7, "instance": b"instance", "sizes": [3, 0]},
     **{"fields": HEADER.fields, "in_pieces": False, "caught_up": False},
 }
 
@@ -37,7 +37,7 @@ def test_a_header_survives_the_trip_and_no_part_of_it_does():
             "cannot be read",
         ),
         (msgpack.packb(ENTRIES | {"instance": "YQ=="}), "bytes.*str.*instance"),
-        (msgpack.packb({"version": 2}), "missing required field `op`"),
+        (msgpack.packb({"version": 3}), "missing required field `op`"),
     ],
     ids=["version", "no map", "oversized", "huge array", "deep", "items", "type", "incomplete"],
 )
