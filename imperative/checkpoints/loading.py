@@ -16,7 +16,8 @@ import torch
 
 from ...comm.job import current_job
 from ...core.errors import CheckpointError, SparseloomError
-from ...core.urls import Url, check_location
+from ...core.checks import check_location
+from ...core.urls import Url
 from ...store.checkpoints.background import settle_saves
 from ...store.checkpoints.loading import PieceReader, TableLoad, check_fit
 from ...store.checkpoints.manifest import MANIFEST_FILE, damaged

@@ -10,7 +10,8 @@ from typing import TypeVar
 from ...core.checks import suggestion
 from ...core.errors import CheckpointError, InvalidArgumentError
 from ...core.files import published
-from ...core.urls import Url, check_location
+from ...core.checks import check_location
+from ...core.urls import Url
 from ...store.checkpoints.background import wait_for_saves
 from ...store.checkpoints.loading import TableLoad
 from ...store.checkpoints.reading import no_checkpoint, opened

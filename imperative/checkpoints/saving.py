@@ -12,7 +12,8 @@ import torch
 from ...comm.job import current_job
 from ...core.checks import check_int
 from ...core.errors import InvalidArgumentError
-from ...core.urls import Url, check_location
+from ...core.checks import check_location
+from ...core.urls import Url
 from ...store.checkpoints.background import settle_saves, start_in_background
 from ...store.checkpoints.saving import Save
 from ...store.transfer.copier import Copy

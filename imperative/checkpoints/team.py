@@ -55,9 +55,9 @@ class JobTeam(Team):
             result = lead()
         except BaseException as error:
             with contextlib.suppress(SparseloomError):
-                self._give(dict.fromkeys(self._orders, _failure(0, error)))
+                self._end(_failure(0, error))
             raise
-        self._give(dict.fromkeys(self._orders, {"result": result}))
+        self._end({"result": result})
         return result
 
     def share(self, tasks: Sequence[Task], work: Work) -> list[Any]:
@@ -99,7 +99,8 @@ class JobTeam(Team):
         self._ranks: dict[str, list[int]] = {}
         for number, (shards, keys) in enumerate(stores.items() if self._rank == 0 else ()):
             near = [[r for r in able if everyone[r][1][number][n]] for n in range(len(shards))]
-            self._ranks |= dict.fromkeys(keys, [e[0] if e else next(turns) for e in near])
+            chosen = [each[0] if each else next(turns) for each in near]
+            self._ranks |= dict.fromkeys(keys, chosen)
 
     def _follow(self, work: Work) -> Any:
         for number in itertools.count():
@@ -121,6 +122,9 @@ class JobTeam(Team):
             raise wire.error_from(order)
         return order["result"]
 
+    def _end(self, outcome: Any) -> None:
+        self._give(dict.fromkeys(self._orders, outcome))
+
     def _give(self, orders: Mapping[int, Any]) -> list[str]:
         """Returns their keys."""
         keys = [f"{self._prefix}/{rank}/{self._orders[rank]}" for rank in orders]
@@ -131,13 +135,15 @@ class JobTeam(Team):
 
     def _put(self, values: Mapping[str, Any]) -> None:
         if values:
-            self._client.set_values(list(values), list(map(msgspec.msgpack.encode, values.values())))
+            self._client.set_values(
+                list(values), list(map(msgspec.msgpack.encode, values.values()))
+            )
 
     def _take(self, key: str, sender: int) -> Any:
         progress = 0
         while True:
             try:
-                (value,) = self._client.get_values([key])
+                (value,) = self._client.get_values([key], self._timeout)
             except WaitTimeoutError:
                 if progress == (progress := self._client.add(f"{self._prefix}/progress", 0)):
                     raise WaitTimeoutError(

@@ -69,7 +69,8 @@ def settle_saves() -> None:
     """Wait for every save, and raise the error of a failed one, unless somebody has seen it."""
     wait_for_saves()
     for outcome in list(_unsettled):
-        if outcome.done() and _unsettled.pop(outcome, None) and not outcome.was_seen:
+        is_ours = outcome.done() and _unsettled.pop(outcome, None) is not None
+        if is_ours and not outcome.was_seen:
             error = outcome.exception()
             if error is not None:
                 kind = type(error) if isinstance(error, SparseloomError) else CheckpointError

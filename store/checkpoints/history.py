@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from ...core.errors import CheckpointError
 from ...core.files import sync
@@ -30,7 +30,7 @@ from .manifest import (
 LOCK_FILE, _LOCK_SECONDS = ".lock", 300
 _SCRAP = ".checkpoint-{}.tmp"
 
-Place = TypeVar("Place", Path, Url)
+Place = TypeVar("Place", bound=Path | Url)
 _log = logging.getLogger(__name__)
 
 
@@ -78,7 +78,7 @@ def is_there(version: Path | Url) -> bool:
 
 def versions_in(folder: Place) -> list[Place]:
     """Oldest first."""
-    found = [folder / name for name in _numbered_in(folder)]
+    found = [cast(Place, folder / name) for name in _numbered_in(folder)]
     return found if isinstance(folder, Path) else list(filter(_has_manifest, found))
 
 
@@ -116,27 +116,26 @@ def remove_scraps(folder: Path) -> None:
         shutil.rmtree(path, ignore_errors=True)
 
 
-def prune(folder: Place, keep: int) -> None:
+def prune(folder: Path | Url, keep: int) -> None:
     """Keeps the newest versions and their bases. The save has succeeded, so this raises nothing."""
     try:
         versions = versions_in(folder)
         needed = {each.path.name for path in versions[-keep:] for each in chain_to(path)}
         # Deltas go before their bases, and each goes whole, so that whatever is left still loads.
-        for path in reversed(versions[:-keep]):
-            if path.name in needed:
-                continue
-            if isinstance(path, Url):
-                (path / MANIFEST_FILE).unlink(missing_ok=True)
-            else:
-                path.rename(scrap_path(folder))
-                sync(folder)
+        old = [path.name for path in reversed(versions[:-keep]) if path.name not in needed]
         if isinstance(folder, Path):
+            for name in old:
+                (folder / name).rename(scrap_path(folder))
+                sync(folder)
             remove_scraps(folder)
-        elif versions:
-            for name in _numbered_in(folder):
-                is_older = _number(name) < _number(versions[-1].name)
-                if is_older and name not in needed and not _has_manifest(folder / name):
-                    (folder / name).remove_tree()
+            return
+        for name in old:
+            (folder / name / MANIFEST_FILE).unlink(missing_ok=True)
+        # Also what failed saves have left, but no save that has begun since.
+        newest = max(map(_number, needed), default=0)
+        for name in _numbered_in(folder):
+            if _number(name) < newest and name not in needed and not _has_manifest(folder / name):
+                (folder / name).remove_tree()
     except (CheckpointError, OSError) as error:
         _log.warning("old checkpoints in %s could not be removed: %s", folder, error)
 

@@ -108,7 +108,9 @@ class TableLoad:
             for name in version.row_files if verify_all else files_with(version, wanted):
                 by_shard.setdefault(version.manifest.files[name].shard, []).append(name)
             tasks = [
-                self._task(shard, _Reading(self._loader.name, checkpoint.newest.checksum, number, names))
+                self._task(
+                    shard, _Reading(self._loader.name, checkpoint.newest.checksum, number, names)
+                )
                 for shard, names in by_shard.items()
             ]
             checkpoint.require_all_pieces(sum(team.share(tasks, reader.read)), wanted)

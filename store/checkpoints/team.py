@@ -1,4 +1,4 @@
-"""Who does the parts of a save or a load. `imperative/checkpoints/team.py` spreads them over hosts."""
+"""Who does the parts of a save or a load. A job spreads them over its hosts."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple

@@ -13,6 +13,8 @@ from .shards import ServerShard
 class PayloadRegion:
     """Stands in for its shard in an `Exchange`."""
 
+    is_mapped = True
+
     def __init__(self, shard: ServerShard) -> None:
         link = shard.acquire()
         assert isinstance(link, ShmLink)

@@ -86,7 +86,7 @@ class FrozenRows:
         self.used_rows = int(storage.header[layout.USED_ROWS])
         self.bits = np.zeros(self.used_rows // 64 + 1, np.int64)
         self.kept_usage: Usage | None = None
-        # The reader sets these. Rows that were last written up to the sequence `since` may come too.
+        # The reader sets these. Rows that have not changed after `since` may come all the same.
         self.since, self.batch_bytes = EVERY_ROW, _FIRST_BATCH_BYTES
         self._counter = FrozenCounter(admission) if admission and not weights_only else None
         self._moment, self._erasures = storage.sequence, storage.erasures

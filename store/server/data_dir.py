@@ -56,7 +56,7 @@ def restore(folder: Path, directory: Directory) -> tuple[Path, str] | None:
             notes = notes_of(checkpoint)
             for entry in _load(checkpoint, notes, directory):
                 directory.add(entry)
-            return checkpoint.path, notes.identity
+            return folder / checkpoint.path.name, notes.identity
     except CheckpointError as error:
         raise CheckpointError(
             f"{error}. A server starts from its newest snapshot: to use an earlier one, move the "

@@ -58,7 +58,8 @@ class _FrozenTable:
 
     def first_piece(self) -> Tensors:
         """Erased ids and admission counts, which come before the rows."""
-        piece, since, steps = {}, self._since, self.moment.mark.steps
+        piece: Tensors = {}
+        since, steps = self._since, self.moment.mark.steps
         if since is not None and len(erased := self._erasures.since(since)):
             piece["erased"] = erased
         if since is None or since.steps != steps:
@@ -110,7 +111,9 @@ class _FrozenTable:
             span = min(self.rows.storage.sequence + 1 - first, 0xFFFFFFFF)
             is_changed = batch.versions[:size] - np.uint32(first & 0xFFFFFFFF) < np.uint32(span)
             if not is_changed.all():
-                return {n: each[is_changed] for n, each in piece.items()} if is_changed.any() else {}
+                return (
+                    {n: each[is_changed] for n, each in piece.items()} if is_changed.any() else {}
+                )
         return piece
 
 
@@ -147,7 +150,7 @@ class FrozenTables:
         return bool(self._unfinished)
 
     def read(self, size: int) -> list[tuple[int, Tensors]]:
-        """Pieces of about `size` bytes together, each with its table's number. There may be none."""
+        """Pieces of about `size` bytes in all, or none, each with its table's number."""
         pieces, room = [], size
         with self._reading:
             if not self._is_chosen:

@@ -83,7 +83,7 @@ def test_an_unforeseen_failure_of_rank_0_is_raised_on_all(tmp_path):
     training = Training()
     sl.save_checkpoint(tmp_path, training.model)
     before = {key: value.clone() for key, value in training.run(1).items()}
-    for target in ("numpy.fromfile", "copy.deepcopy"):
+    for target in ("zlib.crc32", "copy.deepcopy"):
         failing = mock.patch(target, side_effect=MemoryError)
         with failing if sl.get_rank() == 0 else nullcontext(), pytest.raises(MemoryError):
             sl.load_checkpoint(tmp_path, training.model)

@@ -1,13 +1,17 @@
 """Tables and models for the tests of checkpoints, and all that can be seen of them."""
 
+import contextlib
 import copy
 import pickle
+import threading
+from unittest import mock
 
 import torch
 from helpers import Model, random_ids, train
 
 import sparseloom as sl
 from sparseloom.store.checkpoints.manifest import read_manifest
+from sparseloom.store.transfer import copier
 
 NO_MODEL = torch.nn.Module()
 
@@ -74,3 +78,21 @@ class Learner:
     def state(self):
         dense = self.model.head.state_dict(), self.optimizers[0].state_dict()["state"]
         return copy.deepcopy(dense), contents(self.table), torch.get_rng_state()
+
+
+@contextlib.contextmanager
+def saves_held():
+    """No save gets a row until the block ends. Yields an event that is set once one has asked."""
+    ask, has_asked, is_free = copier.ask, threading.Event(), threading.Event()
+
+    def wait_and_ask(shard, op, fields):
+        if op == "pieces" and threading.current_thread().name == "sparseloom-save":
+            has_asked.set()
+            assert is_free.wait(120)
+        return ask(shard, op, fields)
+
+    with mock.patch.object(copier, "ask", wait_and_ask):
+        try:
+            yield has_asked
+        finally:
+            is_free.set()

@@ -3,10 +3,9 @@
 import numpy as np
 
 from sparseloom.store.embedded import EmbeddedTable
-from sparseloom.store.options import parse_options
-
 from sparseloom.store.local.journal import are_changes_known
 from sparseloom.store.local.usage import FrozenCounter
+from sparseloom.store.options import parse_options
 
 
 def new_table(dim=2, name="table", **options):

@@ -100,8 +100,8 @@ def test_popular_rows_stay_in_memory(tmp_path):
     assert table.stats()["disk"]["misses"] <= ROWS
 
 
-@pytest.mark.parametrize(("other", "most_copies"), [("topk", 1), ("save", 2)])
-def test_other_readers_cannot_keep_a_save_from_ending(tmp_path, monkeypatch, other, most_copies):
+@pytest.mark.parametrize("other", ["topk", "save"])
+def test_other_readers_cannot_keep_a_save_from_ending(tmp_path, monkeypatch, other):
     table, ask, pieces = filled(tmp_path / "rows"), copier.ask, []
     alone = row_bytes(save(tmp_path / "alone", table))
 
@@ -114,7 +114,7 @@ def test_other_readers_cannot_keep_a_save_from_ending(tmp_path, monkeypatch, oth
         return ask(*request)
 
     monkeypatch.setattr(copier, "ask", ask_after_the_other)
-    assert row_bytes(save(tmp_path / "beside", table)) <= most_copies * alone
+    assert row_bytes(save(tmp_path / "beside", table)) <= 1.01 * alone
     assert len(pieces) > 1
     assert_equal(sl.read_table(tmp_path / "beside", "@0").items(), table.items())
 

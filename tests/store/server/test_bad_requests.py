@@ -26,7 +26,7 @@ IDS = torch.arange(50)
 OPTIONS = {"dim": 2, "seed": 1, "optimizer": "adam", "lr": 0.1, "betas": [0.5, 0.5]}
 OPTIONS.update(dtype="float16", admit_after=1, max_rows=2, evict="lfu", count=True, max_norm=9.0)
 LOADS = [{"seed": 1}, {"steps": 1}]
-EARLIER = {"load": ["stage"], "restore_piece": ["restore"]}
+EARLIER = {"load": ["stage"], "restore_piece": ["restore"], "pieces": ["freeze"]}
 EARLIER.update(restored=["restore", "restore_piece"], install=["restore", "restored"])
 NUMBERS = [-(2**63), -1, 0, 1, 2, 3, 4, 2**31, 2**32 - 256, 2**62, 2**64 - 1]
 JUNK = [
@@ -74,9 +74,10 @@ def copy_requests(table):
     piece.update(last_steps=words[0], uses=words[0], counts=np.ones((3, 2), np.float32))
     piece.update(occurrences=ids)
     return {
-        "changes": ({"uids": [table["uid"]], "since": [[1, 2, 0]], "size": 99}, []),
-        "changed_rows": ({**table, "marks": [[1, 2, 0], [1, 0, 0]], "start": 0, "size": 99}, []),
-        "restore": ({**table, "facts": facts, "is_full": True}, []),
+        "freeze": ({"copy": "mine", "owner": "me", "uids": [table["uid"]]}, []),
+        "pieces": ({"copy": "mine", "since": [None], "size": 99}, []),
+        "thaw": ({"copy": "mine"}, []),
+        "restore": ({**table, "facts": facts}, []),
         "restore_piece": (table, [bytes(part) for part in tensor_bytes.encode(piece)]),
         "restored": (table, []),
         **dict.fromkeys(["install", "forget"], ({**table, "uids": [table["uid"]]}, [])),
@@ -194,7 +195,7 @@ def test_spoiled_requests_of_every_kind(server, bystander, way):
     assert unexpected == {}
     assert refused >= good.keys() - {"list", "join", "status"}
     assert accepted >= {"create", "update", "put", "scan", "load", "configure", "contribute"}
-    assert accepted >= {"record", "shrink", "changes", "changed_rows", "restore"}
+    assert accepted >= {"record", "shrink", "freeze", "pieces", "restore"}
     eventually(lambda: status(server)["slots"] == 1)
 
 
@@ -207,17 +208,16 @@ def test_copy_requests_with_true_marks_in_any_order(server, bystander):
         for name in ("drop", "create", "put"):
             outcome(link, name, *good[name])
         for _ in range(900):
-            (changes, _) = link.request("changes", requests["changes"][0])[1]
-            mark = msgspec.msgpack.decode(changes)[0]["mark"]
-            odd = [*mark]
+            (moments,) = link.request("freeze", requests["freeze"][0])[1]
+            odd = msgspec.msgpack.decode(moments)[0]["mark"]
             odd[chance.randrange(3)] = chance.choice(NUMBERS)
-            requests["changed_rows"][0]["marks"] = [mark, odd]
             fields, frames = requests[op := chance.choice(list(requests))]
             fields = {**fields, "since": [odd]}
             if chance.random() < 0.2:
                 fields, frames = spoil(chance, fields, frames)
             error = outcome(link, op, fields, frames)
-            assert error is None or isinstance(error, (sl.InvalidArgumentError, MemoryError))
+            refusals = sl.InvalidArgumentError, sl.CheckpointError, MemoryError
+            assert error is None or isinstance(error, refusals)
             installs += op == "install" and error is None
         assert installs > 3
         for op in EARLIER["install"]:
