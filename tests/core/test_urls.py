@@ -1,4 +1,5 @@
 import gc
+import os
 import pickle
 import signal
 import subprocess
