@@ -127,7 +127,8 @@ def save_checkpoint(
             return write(resources)
         threads_own = contextlib.ExitStack()
         threads_own.callback(frozen.close)
-        future = start_in_background(str(folder), lambda: write(threads_own))
+        shards = [shard for table in backends.values() for shard in table.shards]
+        future = start_in_background(str(folder), shards, lambda: write(threads_own))
         resources.pop_all()
         return future
 

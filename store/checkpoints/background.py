@@ -3,7 +3,7 @@
 import logging
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import Any
 
@@ -17,9 +17,9 @@ _log = logging.getLogger(__name__)
 class _Outcome(Future[Any]):
     """An error that somebody has asked it for is not raised again."""
 
-    def __init__(self, what: str) -> None:
+    def __init__(self, what: str, shards: Iterable[object]) -> None:
         super().__init__()
-        self.what, self.was_seen = what, False
+        self.what, self.shards, self.was_seen = what, set(shards), False
 
     def result(self, timeout: float | None = None) -> Any:
         self.exception(timeout)
@@ -35,8 +35,9 @@ class _Outcome(Future[Any]):
 _unsettled: dict[_Outcome, threading.Thread] = {}
 
 
-def start_in_background(what: str, save: Callable[[], Any]) -> Future[Any]:
-    outcome, saves = _Outcome(what), [save]
+def start_in_background(what: str, shards: Iterable[object], save: Callable[[], Any]) -> Future[Any]:
+    # In a list, so that the tables are let go before anybody learns the outcome.
+    outcome, saves = _Outcome(what, shards), [save]
     outcome.set_running_or_notify_cancel()
 
     def run() -> None:
@@ -57,11 +58,12 @@ def start_in_background(what: str, save: Callable[[], Any]) -> Future[Any]:
     return outcome
 
 
-def wait_for_saves() -> None:
+def wait_for_saves(shard: object = None) -> None:
+    """For those that read from this shard, or for all."""
     for outcome, thread in list(_unsettled.items()):
         if thread.ident is None:  # it could not be started, and its caller knows
             _unsettled.pop(outcome, None)
-        elif thread is not threading.current_thread():
+        elif thread is not threading.current_thread() and shard in (None, *outcome.shards):
             Future.exception(outcome)
 
 

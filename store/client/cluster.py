@@ -16,6 +16,7 @@ from ...core.checks import check_int
 from ...core.errors import InvalidArgumentError, SparseloomError
 from ...core.limits import MAX_SHARDS
 from ...core.native.arrays import Floats, Words
+from ..checkpoints.background import wait_for_saves
 from ..lookups import new_floats
 from ..protocol.exchange import Exchange, Message, Shard, ask_all
 from ..protocol.messages import array_in
@@ -54,6 +55,8 @@ class Cluster:
             raise
 
     def close(self) -> None:
+        for shard in self.shards:
+            wait_for_saves(shard)
         if self.region is not None:
             self.region.close()
             self.region = None

@@ -170,7 +170,8 @@ class FrozenRows:
         for start in range(0, self.used_rows, _USAGE_AT_ONCE):
             rows = np.arange(start, min(start + _USAGE_AT_ONCE, self.used_rows))
             kept[start : start + len(rows)] = read_usage(self.storage, rows)
-        self._open_batch().words[freezing.ROOM] = len(self._batches[-1])  # it must take no more
+        batch = self._open_batch()
+        batch.words[freezing.ROOM] = len(batch)  # it reads the table's own, so it must take no more
         self.kept_usage = kept
 
     @_for_writers

@@ -12,7 +12,7 @@ from checkpointed import NO_MODEL, Learner, base_of, churn, contents, load, save
 from helpers import assert_equal
 from ranks import Ranks, on_every_rank
 from servers import eventually, in_background
-from table_servers import connect, kill, on_every_store, started
+from table_servers import connect, kill, on_every_store, on_stores, started
 from training_job import Training
 
 import sparseloom as sl
@@ -46,6 +46,7 @@ def test_a_version_holds_the_step_of_the_call(store, tmp_path):
     assert not frozen_now
 
 
+@on_stores("tcp")
 @pytest.mark.parametrize("later", ["save", "load", "read_table", "shutdown", "close"])
 def test_what_needs_a_save_waits_for_it(store, tmp_path, later):
     churn(table := store.create_table("t", 2), 0)

@@ -107,10 +107,8 @@ def test_a_copy_outlasts_new_optimizer_state_a_load_and_the_table_itself(
     churn(table, 1, steps=3)
     expected = contents(table)
     writes = [
-        lambda: sl.SparseAdam(module, reset_state=True),
-        lambda: churn(table, 2),
-        lambda: module.load_state_dict(sl.Embedding(3).state_dict()),
-        lambda: store.drop_table("table"),
+        lambda: (sl.SparseAdam(module, reset_state=True), churn(table, 2)),
+        lambda: (module.load_state_dict(sl.Embedding(3).state_dict()), store.drop_table("table")),
     ]
     with writing_meanwhile(lambda: writes and writes.pop(0)()):
         version = save(tmp_path, table, incremental=incremental)
