@@ -35,6 +35,13 @@ class Store:
     def __init__(self) -> None:
         self._bind(Catalog())
 
+    @property
+    def addresses(self) -> list[str]:
+        """Each server's `host:port` in shard order, as `connect` takes them; empty if embedded."""
+        if not isinstance(self._catalog, RemoteCatalog):
+            return []
+        return [shard.address for shard in self._catalog.cluster.shards]
+
     def create_table(
         self,
         name: str,

@@ -321,8 +321,11 @@ class Table:
         """Describe the table.
 
         Returns:
-            `rows`, `dim`, `bytes` (rows, state and index), `optimizer`, and `steps` taken. With
-            `cache_rows` also `cache`, which has the `hit_rate` in this process and its counts.
+            `rows`, `dim`, `bytes` (rows, state and index), `optimizer`, and `steps` taken.
+            `absent_ids` counts the distinct ids that each step found without a row, `admissions`
+            those that then got one, and `evictions` the rows that `max_rows` pushed out. Lookups
+            and loads change none of these three. With `cache_rows` also `cache`, which has the
+            `hit_rate` in this process and its counts.
         """
         refuse_in_trace("reading a table's statistics")
         table = self._handle.settled()

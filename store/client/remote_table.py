@@ -16,6 +16,7 @@ from ...core.process.locks import fork_safe_lock
 from ..backend import StepPlan, TableBackend
 from ..contents import OptimizerState, check_counts, check_rows, refuse_other_state, with_hit_rate
 from ..gradients import GradientBuffer, merged
+from ..kernels.layout import COUNTERS
 from ..lookups import ReadableView
 from ..options import OptimizerSettings, TableOptions, check_shrink, flat_options, parse_options
 from ..protocol.exchange import Exchange, Message, Shard, ask, ask_all
@@ -87,7 +88,9 @@ class RemoteTable(TableBackend):
 
     def stats(self) -> dict[str, Any]:
         stats = [each["stats"] for each in self.describe()]
-        whole = {**stats[0], **{key: sum(each[key] for each in stats) for key in ("rows", "bytes")}}
+        # A server of the first release has no counters.
+        summed = {"rows", "bytes", *COUNTERS}.intersection(*stats)
+        whole = {**stats[0], **{key: sum(each[key] for each in stats) for key in summed}}
         if self.is_tiered:
             sums = {key: sum(each["disk"][key] for each in stats) for key in whole["disk"]}
             whole["disk"] = with_hit_rate(sums)

@@ -43,6 +43,7 @@ from .index import find, prefetch_bucket, prefetch_for_write
 from .layout import (
     ABSENT,
     BY_USES,
+    EVICTIONS,
     FIRST_SEGMENT_BITS,
     HEADER,
     HEAP_ENTRIES,
@@ -213,4 +214,6 @@ def evict(view: int, ids: int, count: int, victims: int, most_listed: int) -> No
             heap = latest
         else:
             break
+    if count:  # the end of a load has no ids, and its surplus is not counted
+        set_field(header, EVICTIONS, field(header, EVICTIONS) + erased)
     end_write(view, writing)

@@ -43,7 +43,11 @@ from ...core.native.intrinsics import (
 )
 
 SEQUENCE, GENERATION, LIVE_ROWS, USED_ROWS, FIRST_FREE, OPTIMIZER_STEPS, LIFETIME_STEPS = range(7)
-ERASURES, HEADER_WORDS = 7, 8  # ERASURES counts the rows that were ever erased
+ERASURES = 7  # counts the rows that were ever erased
+# Only for `stats()`: the ids that steps found without a row, the rows that steps made, and the rows
+# that steps and puts evicted.
+ABSENCES, ADMISSIONS, EVICTIONS, HEADER_WORDS = range(8, 12)
+COUNTERS = {"absent_ids": ABSENCES, "admissions": ADMISSIONS, "evictions": EVICTIONS}
 
 LINE_BYTES = 64
 BUCKET_ENTRIES, BUCKET_ROWS, BUCKET_CONTROL = 5, 40, 60

@@ -24,7 +24,9 @@ from .hashing import mix
 from .index import insert
 from .lanes import Double, Floats, parts, row_sum
 from .layout import (
+    ABSENCES,
     ABSENT,
+    ADMISSIONS,
     ADMIT_AFTER,
     COUNTS,
     DIM,
@@ -240,7 +242,11 @@ def update(
         if part < 0 and field(buffer, ABSENT_IDS):
             if retains is not None and field(job, ADMISSION):
                 admit(field(job, ADMISSION), field(view, ADMIT_AFTER), steps, ids, rows, count)
+            rows_before = field(header, LIVE_ROWS)
             _add_rows(view, job, rate, writing, buffer)
+            admitted = field(header, LIVE_ROWS) - rows_before
+            set_field(header, ADMISSIONS, field(header, ADMISSIONS) + admitted)
+            set_field(header, ABSENCES, field(header, ABSENCES) + field(buffer, ABSENT_IDS))
         elif part >= 0 and field(buffer, ABSENT_IDS) < count:
             start, stop = count * part // pieces, count * (part + 1) // pieces
             run(

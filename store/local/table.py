@@ -108,6 +108,7 @@ class ShardTable:
                 "bytes": self.storage.used_bytes,
                 "optimizer": self.optimizer.name,
                 "steps": self.storage.steps,
+                **{name: int(self.storage.header[word]) for name, word in layout.COUNTERS.items()},
             }
             if isinstance(self.storage, TieredStorage):
                 stats["disk"] = with_hit_rate(self.storage.disk_stats())
@@ -215,7 +216,11 @@ class ShardTable:
             old = self.storage
             options = dataclasses.replace(self.options, seed=seed)
             new = self._new_storage(options, old.view.state_width, old.allocate)
-            for counter in (layout.OPTIMIZER_STEPS, layout.LIFETIME_STEPS):
+            for counter in (
+                layout.OPTIMIZER_STEPS,
+                layout.LIFETIME_STEPS,
+                *layout.COUNTERS.values(),
+            ):
                 new.header[counter] = old.header[counter]
             new.reserve(len(ids))
             piece = _PIECE_BYTES // old.view.row_bytes
@@ -237,6 +242,8 @@ class ShardTable:
         """Take over the contents of a newly built table, which must not be used afterwards."""
         with self.lock:
             old, same_kind = self.storage, other.optimizer.name == self.optimizer.name
+            for counter in layout.COUNTERS.values():
+                other.storage.header[counter] = old.header[counter]
             forget_all()
             other.storage.lock = self.lock
             vars(self).update(

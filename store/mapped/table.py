@@ -129,7 +129,8 @@ class MappedTable(TableBackend):
         arrays = [a for each in (view.base, view.overlay) for a in (*each.entries, each.index)]
         arrays += [each.rows for each in self._deltas]
         size = sum(each.nbytes for each in arrays if each is not None)
-        return {"rows": self._rows, "dim": self.dim, "bytes": size, "optimizer": "sgd", "steps": 0}
+        never_trained = {"optimizer": "sgd", "steps": 0, **dict.fromkeys(layout.COUNTERS, 0)}
+        return {"rows": self._rows, "dim": self.dim, "bytes": size, **never_trained}
 
     @reports_out_of_memory
     def contains(self, ids: Words) -> NDArray[np.bool_]:

@@ -130,7 +130,7 @@ def test_ids_that_never_get_in_take_bounded_memory(store):
     finally:
         tracemalloc.stop()
     assert kept < 2 << 20
-    assert table.stats() == {**before, "rows": 0, "steps": 45}
+    assert table.stats() == {**before, "rows": 0, "steps": 45, "absent_ids": 45 * size}
     touch(table, torch.arange(start, start + size))
     assert len(table) > 0.999 * size
     table.erase(table.items()[0])
