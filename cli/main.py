@@ -4,6 +4,7 @@ Each command imports its own code when it runs, so that `--help` and a usage err
 for torch, pyarrow and matplotlib.
 """
 
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,7 +13,9 @@ from typing import Annotated, Any
 import typer
 
 from .. import __version__
+from ..comm.metrics import LOOPBACK, METRICS_HOST_VARIABLE, METRICS_PORT_VARIABLE
 from ..core.errors import InvalidArgumentError
+from ..core.logs import LEVELS, check_level, level_in_environment, logging_to_stderr
 from .commands import trainer_flags
 from .failures import EXPECTED_ERRORS, print_error
 
@@ -80,6 +83,24 @@ def _host_option(metavar: str, text: str, **limits: Any) -> Any:
     return typer.Option(metavar=metavar, help=text, rich_help_panel=_SEVERAL_HOSTS, **limits)
 
 
+_MetricsHost = Annotated[
+    str | None,
+    typer.Option(
+        metavar="ADDRESS",
+        help="Where metrics listen. Whoever reaches it can read them.",
+        show_default=LOOPBACK,
+    ),
+]
+
+
+def _check_metrics_host(host: str | None, has_port: bool) -> None:
+    # An unset shell variable must not stand for every interface.
+    if host == "":
+        raise typer.BadParameter("--metrics-host is empty; name an address")
+    if host is not None and not has_port:
+        raise typer.BadParameter("--metrics-host needs --metrics-port")
+
+
 # Parsing stops at SCRIPT, so that the flags after it are the script's.
 @app.command(context_settings={"allow_interspersed_args": False})
 def run(
@@ -96,6 +117,16 @@ def run(
     max_restarts: Annotated[
         int, typer.Option(min=0, metavar="N", help="How often to start again after a failure.")
     ] = 0,
+    metrics_port: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            max=65534,
+            metavar="N",
+            help="Prometheus metrics: this host's table server at N, the group server at N + 1.",
+        ),
+    ] = None,
+    metrics_host: _MetricsHost = None,
     nnodes: Annotated[str, _host_option("N", "The number of hosts, or MIN:MAX.")] = "1",
     node_rank: Annotated[int, _host_option("N", "This host's number.", min=0)] = 0,
     master_addr: Annotated[str, _host_option("HOST", "The address of host 0.")] = "127.0.0.1",
@@ -116,6 +147,11 @@ def run(
         raise InvalidArgumentError(
             f"there is no script {script!r}; give the path of a Python file, or -m and a module"
         )
+    _check_metrics_host(metrics_host, bool(metrics_port or os.environ.get(METRICS_PORT_VARIABLE)))
+    if metrics_port is not None:
+        os.environ[METRICS_PORT_VARIABLE] = str(metrics_port)
+    if metrics_host is not None:
+        os.environ[METRICS_HOST_VARIABLE] = metrics_host
 
     from ..comm.launch.launcher import run_ranks
     from ..comm.launch.rendezvous import Hosts
@@ -158,6 +194,21 @@ def serve(
     disk_dir: Annotated[
         str | None, typer.Option(metavar="DIR", help="Room for tables with disk=True.")
     ] = None,
+    metrics_port: Annotated[
+        int | None,
+        typer.Option(
+            min=0, max=65535, metavar="N", help="Offer Prometheus metrics; 0 picks a free port."
+        ),
+    ] = None,
+    metrics_host: _MetricsHost = None,
+    log_level: Annotated[
+        str | None,
+        typer.Option(
+            metavar="LEVEL",
+            help=f"One of {', '.join(LEVELS)}.",
+            show_default="SPARSELOOM_LOG_LEVEL, or info",
+        ),
+    ] = None,
 ) -> None:
     """Run a table server until it is stopped. The first line of output ends with its address."""
     from .commands.serve import serve_group, serve_tables
@@ -170,20 +221,34 @@ def serve(
             raise typer.BadParameter(f"a group server has no tables to keep; leave out {flag}")
     if snapshot_seconds is not None and data_dir is None:
         raise typer.BadParameter("--snapshot-seconds needs --data-dir")
-    if group:
-        serve_group(host, port)
-    else:
-        seconds = _SNAPSHOT_SECONDS if snapshot_seconds is None else snapshot_seconds
-        data, disk = (Path(each) if each else None for each in (data_dir, disk_dir))
-        serve_tables(host, port, data, seconds, disk)
+    _check_metrics_host(metrics_host, metrics_port is not None)
+    metrics = None if metrics_port is None else (metrics_host or LOOPBACK, metrics_port)
+    level = level_in_environment() if log_level is None else check_level("--log-level", log_level)
+    with logging_to_stderr(level or "info"):
+        if group:
+            serve_group(host, port, metrics)
+        else:
+            seconds = _SNAPSHOT_SECONDS if snapshot_seconds is None else snapshot_seconds
+            data, disk = (Path(each) if each else None for each in (data_dir, disk_dir))
+            serve_tables(host, port, data, seconds, disk, metrics)
 
 
 @app.command()
 def status(
-    address: Annotated[str, typer.Argument(metavar="ADDRESS", help="A table server's HOST:PORT.")],
+    addresses: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="ADDRESS...",
+            help="Each table server's HOST:PORT; commas separate them too.",
+            show_default="SPARSELOOM_STORE",
+        ),
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
-    """Show a table server's tables, clients, open steps and requests."""
+    """Show the tables, clients, open steps and requests of a table server, or of several shards."""
     from .commands.status import show_status
 
-    show_status(address, as_json)
+    given = " ".join(addresses) if addresses else os.environ.get("SPARSELOOM_STORE", "")
+    if not (listed := given.replace(",", " ").split()):
+        raise typer.BadParameter("give a table server's HOST:PORT, or set SPARSELOOM_STORE")
+    show_status(listed, as_json)

@@ -156,6 +156,7 @@ def test_help_serve_and_status_do_without_torch(tmp_path):
                 server.terminate()
     imported = (tmp_path / "imports").read_text().split()
     assert server.returncode == 0 and imported.count("typer") == 3 and "torch" not in imported
+    assert "prometheus_client" not in imported
 
 
 def test_ctrl_c_while_the_library_loads_leaves_torch_imported(run_python):

@@ -1,35 +1,139 @@
-"""`sparseloom status`: what a table server holds and does."""
+"""`sparseloom status`: what a table server holds and does, or several shards together."""
 
 import json
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
+from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Table
 
+from ...comm.hosts import parse_address
 from ...comm.rpc.connection import Connection
 from ...comm.rpc.wire import Fields
+from ...core.errors import InvalidArgumentError, SparseloomError
 from ...core.text import printable
-from ..terminal import new_console, new_table
+from ..terminal import new_console, new_table, note
 
 _CONNECT_SECONDS = 4.0
 # The answer waits for each table's lock, which a large update holds for a while.
 _ANSWER_SECONDS = 60.0
+_ASKED_AT_ONCE = 64
+_SUMMED = {"rows", "bytes", "absent_ids", "admissions", "evictions"}
 
 
-def show_status(address: str, as_json: bool) -> None:
-    with Connection(address, None, "table", _CONNECT_SECONDS) as server:
-        status, _ = server.request("status", timeout=_ANSWER_SECONDS)
-    if as_json:
-        print(json.dumps(status, indent=2))
+def show_status(addresses: Sequence[str], as_json: bool) -> None:
+    """Of several shards it shows those that answer, and then raises for the others."""
+    if len(addresses) == 1:
+        _, status = _ask(addresses[0])
+        if as_json:
+            print(json.dumps(status, indent=2))
+        else:
+            _show_server(new_console(), status)
         return
-    console = new_console()
+    shards = _ask_all(addresses)
+    totals = _totals([shard for shard in shards if "error" not in shard])
+    if as_json:
+        print(json.dumps({"totals": totals, "shards": shards}, indent=2))
+    else:
+        _show_shards(new_console(), shards, totals)
+    wanted = max(int((shard.get("shard") or "0").split()[-1]) for shard in shards)
+    if wanted > len(shards):
+        note(f"the tables have {wanted} shards, and the totals cover only those that you listed")
+    if errors := [f"{shard['address']}: {shard['error']}" for shard in shards if "error" in shard]:
+        heading = f"the totals lack {len(errors)} of {len(shards)} servers"
+        raise SparseloomError("\n  ".join([heading, *errors]))
+
+
+def _ask(address: str) -> tuple[bytes, Fields]:
+    """The server's instance, and its status."""
+    with Connection(address, None, "table", _CONNECT_SECONDS) as server:
+        return server.instance, server.request("status", timeout=_ANSWER_SECONDS)[0]
+
+
+def _ask_all(addresses: Sequence[str]) -> list[Fields]:
+    for address in addresses:
+        parse_address(address)
+    with ThreadPoolExecutor(_ASKED_AT_ONCE) as pool:
+        answers = [pool.submit(_ask, address) for address in addresses]
+    shards: list[Fields] = []
+    seen: dict[bytes, str] = {}
+    for address, answer in zip(addresses, answers, strict=True):
+        try:
+            instance, status = answer.result()
+        except SparseloomError as error:
+            shards.append({"address": address, "error": str(error)})
+            continue
+        if instance in seen:
+            raise InvalidArgumentError(
+                f"{seen[instance]} and {address} are the same server, whose rows would count "
+                "twice; list each shard once"
+            )
+        seen[instance] = address
+        shards.append(status)
+    return shards
+
+
+def _totals(shards: Sequence[Fields]) -> Fields:
+    parts: dict[str, list[Fields]] = {}
+    for shard in shards:
+        for table in shard["tables"]:
+            # Modules' tables may share a name. A server of the first release gives nothing else.
+            parts.setdefault(table.get("uid", table["name"]), []).append(table)
+    return {
+        "servers": len(shards),
+        "memory_bytes": sum(shard["memory_bytes"] or 0 for shard in shards),
+        "tables": [_whole_table(each) for each in parts.values()],
+    }
+
+
+def _whole_table(parts: Sequence[Fields]) -> Fields:
+    sums = {key: sum(part[key] for part in parts) for key in _SUMMED.intersection(*parts)}
+    whole = {**parts[0], **sums, "steps": min(part["steps"] for part in parts)}
+    if "disk" in whole:
+        disk = {key: sum(part["disk"][key] for part in parts) for key in whole["disk"]}
+        disk["hit_rate"] = 1 - disk["misses"] / max(disk["hits"] + disk["misses"], 1)
+        whole["disk"] = disk
+    return whole
+
+
+def _show_server(console: Console, status: Fields) -> None:
     console.print(_summary(status), soft_wrap=True)
-    console.print(_tables(status["tables"]) if status["tables"] else "No tables.")
-    if on_disk := [table for table in status["tables"] if "disk" in table]:
-        console.print(_tiers(on_disk))
+    _show_tables(console, status["tables"])
     console.print(_sessions(status["sessions"]) if status["sessions"] else "No commit sessions.")
     console.print(_requests(status["requests"]) if status["requests"] else "No requests yet.")
+
+
+def _show_shards(console: Console, shards: Sequence[Fields], totals: Fields) -> None:
+    """The totals come last, where a terminal leaves them in view."""
+    for shard in shards:
+        if "error" not in shard:
+            _show_server(console, shard)
+            console.print()
+    console.print(f"Totals of {totals['servers']} of {len(shards)} servers")
+    console.print(_servers(shards))
+    if totals["servers"]:
+        _show_tables(console, totals["tables"])
+
+
+def _show_tables(console: Console, tables: Sequence[Fields]) -> None:
+    console.print(_tables(tables) if tables else "No tables.")
+    if on_disk := [table for table in tables if "disk" in table]:
+        console.print(_tiers(on_disk))
+
+
+def _servers(shards: Sequence[Fields]) -> Table:
+    shown = new_table(["server", "shard"], ["clients", "open steps", "rows", "resident"])
+    for shard in shards:
+        if "error" in shard:
+            shown.add_row(shard["address"], "no answer")
+            continue
+        open_steps = sum(session["open_step"] is not None for session in shard["sessions"])
+        counts = shard["clients"], open_steps, sum(table["rows"] for table in shard["tables"])
+        memory = decimal(shard["memory_bytes"]) if shard["memory_bytes"] else "-"
+        shown.add_row(shard["address"], shard["shard"] or "-", *(f"{n:,}" for n in counts), memory)
+    return shown
 
 
 def _summary(status: Fields) -> str:

@@ -132,6 +132,8 @@ class Communicator:
                     raise
                 self._fail(links, call, error)
                 raise
+            finally:
+                links.waiting.end_collective()
 
     def all_reduce(self, mode: str, local_grad: bool, x: torch.Tensor) -> torch.Tensor | None:
         """The fast path of `run` for plain tensors on one host. None where it does not apply."""
@@ -153,6 +155,7 @@ class Communicator:
             except BaseException as error:
                 self._fail(links, call, error)
                 raise
+            links.waiting.end_collective()
         if headers is not None:
             agree(headers, self.ranks)
             raise AssertionError("ranks that agree on an all-reduce send equal headers")

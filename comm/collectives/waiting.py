@@ -9,6 +9,7 @@ from ...core.errors import CollectiveMismatchError, PeerLostError, WaitTimeoutEr
 from ...core.text import name_ranks
 from ..group.client import GroupClient
 from ..group.messages import WaitReport
+from ..pace import pace
 from ..rpc.wire import make_error
 
 _REPORT_SECONDS = 2.0
@@ -44,6 +45,9 @@ class CallMonitor:
         log = self._log
         log.entered[self._channel] = log.entered.get(self._channel, 0) + 1
         log.threads.add(threading.get_ident())
+
+    def end_collective(self) -> None:
+        pace.note_wait(self._started)
 
     def check(self, missing: Sequence[int] | None = None) -> None:
         """Raises if waiting on is pointless. `missing` indexes `ranks`; None means any peer."""

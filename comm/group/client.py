@@ -1,6 +1,7 @@
 """A rank's membership of one group on the group server."""
 
 import contextlib
+import logging
 import math
 import os
 import threading
@@ -10,6 +11,7 @@ from typing import NamedTuple
 from msgspec.structs import asdict
 
 from ...core.errors import InvalidArgumentError, PeerLostError, SparseloomError
+from ...core.logs import follow_log_variable
 from ..rpc import wire
 from ..rpc.connection import DEFAULT_TIMEOUT, Check, Connection, Reply, check_timeout
 from ..rpc.wire import Fields
@@ -18,6 +20,8 @@ from .messages import ANY_RANK, SERVICE_NAME, Stall, WaitReport
 # The server ends a wait, since it knows who is missing. The client allows it this much longer.
 _SERVER_SLACK_SECONDS = 5.0
 _BEST_EFFORT_SECONDS = 2.0
+
+_log = logging.getLogger(__name__)
 
 
 class Registration(NamedTuple):
@@ -36,6 +40,7 @@ class GroupClient:
     def __init__(
         self, address: str, token: str | None = None, timeout: float = DEFAULT_TIMEOUT
     ) -> None:
+        follow_log_variable()
         self.timeout = check_timeout(timeout)
         self.failure: str | None = None
         self.finished: set[int] = set()
@@ -84,6 +89,7 @@ class GroupClient:
             raise
         finally:
             self._is_registering = False
+        _log.info("joined group %r at %s as rank %d of %d", key, self.address, fields["rank"], size)
         addresses = [each.decode() for each in wire.split_values(fields, frames)]
         return Registration(fields["rank"], fields["root"], fields["group_hash"], addresses)
 
@@ -231,6 +237,7 @@ class GroupClient:
             if not self._has_left:
                 self._server_loss = str(error)
                 self.failure = self.failure or str(error)
+                _log.info("lost the group server: %s", error)
         finally:
             self._main.close()
 
@@ -242,6 +249,7 @@ class GroupClient:
             self.abandoned = self.abandoned | {event["abandoned"]: cause}
         else:
             self.failure = event["failure"]
+            _log.info("the group has failed: %s", self.failure)
 
 
 def announce_departure(

@@ -1,6 +1,9 @@
 """The group server: forms groups by key, and follows their members until all are gone."""
 
+import logging
 import secrets
+from collections import Counter
+from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -9,6 +12,7 @@ from msgspec.structs import astuple
 from ...core.errors import InvalidArgumentError, PeerLostError, WaitTimeoutError
 from ...core.limits import MAX_GROUP_VALUE_BYTES
 from ...core.text import name_ranks
+from ..metrics import Metric, counter, gauge
 from ..rpc import wire
 from ..rpc.event_loop import Timer
 from ..rpc.service import Request, Service
@@ -21,6 +25,8 @@ _LOST = "died, froze or was cut off from the group server; look at its output fo
 _FAILED_GROUP_SECONDS = 300.0
 # How long after a group's end a departure is taken to be that of one of its members.
 _ENDED_GROUP_SECONDS = 60.0
+
+_log = logging.getLogger(__name__)
 
 
 class Registrant(NamedTuple):
@@ -117,12 +123,15 @@ class PendingGroup:
 class GroupServer:
     """A member is identified by the connection that registered it, and is lost when that ends."""
 
+    metrics_port_offset = 1
+
     def __init__(self, host: str = "127.0.0.1", port: int = 0, token: str | None = None) -> None:
         self.service = Service(SERVICE_NAME, host, port, token, MAX_GROUP_VALUE_BYTES)
         self._pending: dict[str, PendingGroup] = {}
         self._groups: dict[str, GroupState] = {}
         self._members: dict[bytes, tuple[GroupState, int]] = {}
         self._recently_ended: dict[str, Timer] = {}
+        self._groups_formed = self._ranks_lost = self._ranks_failed = 0
         handlers = self.service.handlers
         handlers.update(register=self._register, depart=self._depart, leave=self._leave)
         handlers.update({op: partial(self._pass_to_group, op) for op in GroupState.OPS})
@@ -131,6 +140,20 @@ class GroupServer:
 
     def in_use(self) -> bool:
         return bool(self._members) or any(each.waiting for each in self._pending.values())
+
+    def metrics(self) -> Iterator[Metric]:
+        """Any thread may call this, so it goes through copies."""
+        groups = list(self._groups.values())
+        joining = sum(len(each.waiting) for each in list(self._pending.values()))
+        waiters = sum((group.waiters() for group in groups), Counter[int]())
+        yield gauge("groups", "Running groups.", len(groups))
+        yield counter("groups_formed", "Groups that all ranks have joined.", self._groups_formed)
+        yield gauge("ranks", "Members of running groups.", len(self._members))
+        yield gauge("ranks_joining", "Ranks whose group is not complete yet.", joining)
+        yield counter("ranks_lost", "Members that died, froze or were cut off.", self._ranks_lost)
+        yield counter("ranks_failed", "Members that left with an error.", self._ranks_failed)
+        by_rank = {(str(rank),): count for rank, count in waiters.items()}
+        yield gauge("rank_waiters", "Ranks that have waited 2 s for this one.", by_rank, "rank")
 
     def _register(self, request: Request) -> None:
         key, size, rank, is_root, address, timeout = astuple(request.parse(Register))
@@ -172,6 +195,8 @@ class GroupServer:
         group = self._groups[pending.key] = GroupState(pending.key, pending.size)
         for client, rank in pending.complete().items():
             self._members[client] = (group, rank)
+        self._groups_formed += 1
+        _log.info("group %r has formed with %d ranks", group.key, group.size)
 
     def _expire(self, pending: PendingGroup, request: Request, timeout: float) -> None:
         pending.expire(request.client, timeout)
@@ -193,6 +218,7 @@ class GroupServer:
 
     def _fail_pending(self, pending: PendingGroup, rank: int, cause: str) -> None:
         if pending.failure is None:
+            _log.info("group %r cannot form: %s %s", pending.key, _name_rank(rank), cause)
             self.service.call_later(_FAILED_GROUP_SECONDS, partial(self._drop, pending))
         pending.waiting = {
             client: each for client, each in pending.waiting.items() if each.request.is_open
@@ -224,6 +250,12 @@ class GroupServer:
         if client not in self._members:
             return
         group, rank = self._members.pop(client)
+        if cause == _LOST:
+            self._ranks_lost += 1
+            _log.warning("rank %d of group %r %s", rank, group.key, cause)
+        else:  # no warning for a failure, which the rank reports itself
+            self._ranks_failed += cause is not None
+            _log.info("rank %d of group %r %s", rank, group.key, cause or "has finished")
         group.remove(rank, cause and f"rank {rank} {cause}")
         if not group.present and self._groups.get(group.key) is group:
             del self._groups[group.key]

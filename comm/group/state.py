@@ -1,6 +1,8 @@
 """A running group on the server: its barriers, its events, and deadlocks among its ranks."""
 
 import reprlib
+import time
+from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from msgspec.structs import asdict, astuple
@@ -16,6 +18,8 @@ from .messages import Abandon, Barrier, Stall, WaitReport
 # Both keep a reply's header under its limit.
 _EVENTS_PER_REPLY = 32
 _DESCRIPTION_LENGTH = 240
+# A rank that waits in a collective or a step reports that every 2 s.
+_REPORT_HOLDS_SECONDS = 5.0
 
 # Barriers of one name among different ranks are different barriers.
 BarrierId = tuple[str, tuple[int, ...]]
@@ -37,6 +41,7 @@ class GroupState:
         self._watchers: dict[int, Request] = {}
         self._abandoned: set[str] = set()
         self._reports: dict[int, WaitReport] = {}
+        self._reported_at: dict[int, float] = {}
 
     def barrier(self, rank: int, request: Request) -> None:
         (name, ranks, timeout), (value,) = astuple(request.parse(Barrier)), request.values(1)
@@ -99,9 +104,16 @@ class GroupState:
         reports, report = self._reports, request.parse(WaitReport)
         self._check_ranks("peers", report.peers)
         report.description = wire.shorten(report.description, _DESCRIPTION_LENGTH)
-        reports[rank] = report
+        reports[rank], self._reported_at[rank] = report, time.monotonic()
         cycle = [(member, reports[member].description) for member in _find_cycle(rank, reports)]
         request.reply(asdict(Stall(list(_awaited_by(rank, reports)), cycle)))
+
+    def waiters(self) -> Counter[int]:
+        """For each rank, how many others have lately waited for it. Any thread may call this."""
+        reported_at, reports = self._reported_at.copy(), self._reports.copy()
+        since = time.monotonic() - _REPORT_HOLDS_SECONDS
+        waiting = [rank for rank, at in reported_at.items() if at > since]
+        return Counter(peer for rank in waiting for peer in _awaited_by(rank, reports))
 
     def remove(self, rank: int, failure: str | None) -> None:
         """A member has finished or, with a `failure` that names it, has failed."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import logging
 import operator
 from collections import deque
 from collections.abc import Iterable, Sequence
@@ -11,10 +12,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ...comm.pace import pace
 from ...comm.rpc.wire import Fields
 from ...core.checks import check_int
 from ...core.errors import InvalidArgumentError, SparseloomError
 from ...core.limits import MAX_SHARDS
+from ...core.logs import follow_log_variable
 from ...core.native.arrays import Floats, Words
 from ..lookups import new_floats
 from ..protocol.exchange import Exchange, Message, Shard, ask_all
@@ -22,6 +25,8 @@ from ..protocol.messages import array_in
 from ..protocol.sharding import Deal, Placement
 from .payload import PayloadRegion
 from .shards import ServerShard
+
+_log = logging.getLogger(__name__)
 
 
 class Cluster:
@@ -34,6 +39,7 @@ class Cluster:
         read_only: bool,
     ) -> None:
         check_int("the number of addresses", len(addresses), 1, MAX_SHARDS)
+        follow_log_variable()
         self.read_only, self.timeout = read_only, timeout
         self.shards: list[ServerShard] = []
         # A finalizer must not block, so its request waits here until another one is sent.
@@ -52,6 +58,7 @@ class Cluster:
         except BaseException:
             self.close()
             raise
+        _log.info("connected to the tables at %s", ",".join(each.address for each in self.shards))
 
     def close(self) -> None:
         if self.region is not None:
@@ -61,6 +68,8 @@ class Cluster:
             shard.close()
 
     def check_alive(self) -> None:
+        """Every lookup calls this or `fetch`."""
+        pace.note_progress()
         for shard in self.shards:
             shard.check_alive()
 
@@ -75,6 +84,7 @@ class Cluster:
 
     def fetch(self, wanted: Sequence[tuple[Any, Words]], out: Floats) -> None:
         """One request for all tables goes to each distant shard, while mapped ones are read."""
+        pace.note_progress()
         tables, ids = zip(*wanted, strict=True)
         dims = [table.dim for table in tables]
         deal = Deal(ids, _rows_in(out, list(map(len, ids)), dims), len(self.shards))

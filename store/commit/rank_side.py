@@ -1,6 +1,7 @@
 """One rank's side of a commit. `store/commit/sessions.py` has a shard's side."""
 
 import contextlib
+import logging
 import math
 import threading
 import time
@@ -10,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...comm.pace import pace
 from ...comm.rpc import wire
 from ...comm.rpc.wire import Fields
 from ...core.errors import (
@@ -35,6 +37,8 @@ _CHILD_POLL_SECONDS = 0.002
 # For an abort, after a shard has let one whole timeout pass already.
 _SECONDS_AFTER_TIMEOUT = 3.0
 _NO_IDS, _NO_SUMS = np.empty(0, np.int64), np.empty((0, 0), np.float32)
+
+_log = logging.getLogger(__name__)
 
 # Called while a rank waits, with the ranks that have not contributed. It raises to abort.
 Watch = Callable[[Sequence[int]], None]
@@ -264,6 +268,8 @@ class Commit:
     def _complete(self) -> CommitError | None:
         shards = self.participant.shards
         replies = (self._exchange or Exchange(self._messages)).replies(patient=True)
+        if self._watch is not None:
+            pace.note_all_arrived()
         for fields, _ in replies:
             if "refused" in fields:
                 return CommitError(f"{self._describe()} was refused: {fields['refused']}")
@@ -293,6 +299,8 @@ class Commit:
             except (SparseloomError, MemoryError, OSError) as lost:
                 outcome = CommitPeerLostError(f"{self._describe()} was committed, but then {lost}")
         self._outcomes.append(outcome)
+        if outcome is not None:  # no warning, since it is raised too
+            _log.info("%s", outcome)
 
     def _describe(self) -> str:
         return f"step {self.step} of session {self.participant.session!r}"

@@ -6,11 +6,12 @@ ranks send to shard 0 first: shard 0's count of committed steps decides, and eve
 another shard gets carries that count.
 """
 
+import time
 from array import array
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from ...comm.rpc import wire
 from ...comm.rpc.wire import Fields
@@ -34,6 +35,14 @@ _CLOSED = "the session was closed; start one with a new name"
 
 # Sends an `abort` to shard 0 at an address, and later hands its answer to the callback.
 AskCoordinator = Callable[[str, Fields, Callable[[Fields], None]], None]
+
+
+class Observer(Protocol):
+    """Is called under the sessions' lock."""
+
+    def step_applied(self, step: Step) -> None: ...
+    def session_ended(self, session: "Session", cause: BaseException) -> None:
+        """If it still has a step, that is discarded."""
 
 
 class _Abort(InSession):
@@ -110,8 +119,13 @@ class Session:
 class Sessions:
     """Any thread may call any method."""
 
-    def __init__(self, find: FindTable, ask_coordinator: AskCoordinator | None = None) -> None:
-        self._find, self._ask_coordinator = find, ask_coordinator
+    def __init__(
+        self,
+        find: FindTable,
+        ask_coordinator: AskCoordinator | None = None,
+        observer: Observer | None = None,
+    ) -> None:
+        self._find, self._ask_coordinator, self._observer = find, ask_coordinator, observer
         self._lock = fork_safe_lock()
         self._open: dict[str, Session] = {}
         self._ended: OrderedDict[str, End] = OrderedDict()
@@ -123,13 +137,16 @@ class Sessions:
             "progress": self._handler(AtStep, self._progress),
         }
 
-    def lose(self, owner: str) -> None:
-        """A client has disconnected, so the sessions of all its ranks end."""
+    def lose(self, owner: str) -> dict[str, int]:
+        """A client has disconnected, so its sessions end. Returns its rank in each."""
+        ranks = {}
         with self._lock:
             for session in list(self._open.values()):
                 for rank in [rank for rank, its in session.owners.items() if its == owner][:1]:
                     cause = CommitPeerLostError(f"rank {rank} died or lost its connection")
                     self._give_up(session, cause)
+                    ranks[session.name] = rank
+        return ranks
 
     def describe(self) -> list[dict[str, Any]]:
         with self._lock:
@@ -143,6 +160,12 @@ class Sessions:
                 }
                 for session in self._open.values()
             ]
+
+    def open_steps(self) -> list[tuple[float, list[int]]]:
+        """For each, the seconds since its first contribution, and the ranks that it waits for."""
+        with self._lock:
+            steps = [session.step for session in self._open.values() if session.step]
+            return [(time.monotonic() - step.first.arrived, step.missing) for step in steps]
 
     def _handler(
         self, kind: type[wire.T], answer: Callable[[Request, wire.T], None]
@@ -278,6 +301,8 @@ class Sessions:
         session.history.add(step)
         session.committed, session.step = session.committed + 1, None
         step.release()
+        if self._observer:
+            self._observer.step_applied(step)
         self._answer(step)
 
     @staticmethod
@@ -307,7 +332,8 @@ class Sessions:
         session = self._open.get(name) or Session(name, 0)
         if session.step and session.step.is_prepared and session.committed < committed:
             self._apply(session, session.step)
-        self._open.pop(name, None)
+        if self._open.pop(name, None) and self._observer:
+            self._observer.session_ended(session, cause)
         owners = frozenset(session.owners.values())
         fields = wire.error_fields(as_commit_error(cause))
         self._ended[name] = End(session.committed, fields, owners, session.history)

@@ -1,5 +1,6 @@
 """One step of a commit on one shard: the contributions, their sum, and applying it."""
 
+import time
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Annotated, NamedTuple
@@ -29,6 +30,7 @@ from ..threads import run_tasks, threads_for
 
 ABSENT = -1
 FindTable = Callable[[str], ShardTable]
+_Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
 
 
 class Terms(NamedTuple):
@@ -85,6 +87,9 @@ class Offer(FromRank, kw_only=True):
     digest: int = 0  # of the contribution to all shards, by which a repeat is known
     fault: str = ""  # why the rank's own gradient is unusable
     skip: bool = False  # the step is to count as done and change nothing
+    # For metrics only; see `Pace.report`.
+    waited: _Seconds = 0.0
+    progress_ago: _Seconds | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -108,6 +113,8 @@ class Contribution:
     """One rank's part of a step. The arrays hold the ids and sums of all its tables."""
 
     def __init__(self, offer: Offer, frames: Frames, find: FindTable) -> None:
+        self.arrived = time.monotonic()
+        self.waited, self.progress_ago = offer.waited, offer.progress_ago
         self.rank, self.epochs, self.counts = offer.rank, offer.epochs, offer.counts
         self.digest, self.fault, self.skip = offer.digest, offer.fault, offer.skip
         self.terms = Terms(offer.world, offer.divisor, offer.tables, offer.rates)

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from operator import itemgetter
 from typing import Any
 
+from ...comm.pace import pace
 from ...core.errors import InvalidArgumentError, OutOfMemoryError
 from ...core.process.exit_status import may_end_without_notice
 from ..backend import ServedUpdate
@@ -141,6 +142,8 @@ class Stepper:
         committers = {self._committer(cluster): own for cluster, own in by_store.items()}
         for committer in committers:
             committer.begin()
+        if self.is_synchronous:
+            details = details | pace.report()
         try:
             return [each.commit(own, details) for each, own in committers.items()]
         except MemoryError as error:

@@ -1,6 +1,8 @@
 """Which tables a shard has. A table is known by a random id that is the same on every shard."""
 
 import dataclasses
+import itertools
+import logging
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -19,6 +21,8 @@ from ..options import TableOptions, flat_options, options_from, require_same_opt
 from ..protocol.messages import Request, parse
 from ..protocol.sharding import Placement
 
+_log = logging.getLogger(__name__)
+
 
 @dataclass
 class Entry:
@@ -33,6 +37,8 @@ class Entry:
     restored_epoch: int | None = None
     # It is on disk in the server's own folder, which clients know only as True.
     is_on_own_disk: bool = False
+    # Tells apart tables of one name in metrics. Unlike a uid, it is used again.
+    number: int = 0
 
     def options(self) -> dict[str, Any]:
         own = flat_options(self.table.options, self.table.optimizer)
@@ -88,6 +94,7 @@ class Directory:
         self._lock = threading.RLock()
         self._entries: dict[str, Entry] = {}
         self._named: dict[str, Entry] = {}
+        self._numbers_in_use: set[tuple[str, int]] = set()
         self._placement: str | None = None
         self.handlers: dict[str, Callable[[Request], None]] = {
             "create": self._create,
@@ -134,10 +141,16 @@ class Directory:
             return list(self._named.values())
 
     def add(self, entry: Entry) -> None:
+        name = entry.table.name
         with self._lock:
+            entry.number = next(
+                n for n in itertools.count() if (name, n) not in self._numbers_in_use
+            )
+            self._numbers_in_use.add((name, entry.number))
             self._entries[entry.uid], self._placement = entry, entry.placement
             if entry.holders is None:
-                self._named[entry.table.name] = entry
+                self._named[name] = entry
+        _log.debug("table %r was added", name)
 
     def lose(self, owner: str) -> None:
         for entry in self.entries():
@@ -207,7 +220,9 @@ class Directory:
 
     def _remove(self, entry: Entry) -> None:
         del self._entries[entry.uid]
+        self._numbers_in_use.remove((entry.table.name, entry.number))
         if entry.holders is None:
             del self._named[entry.table.name]
         with entry.table.lock:
             entry.table.storage.abandon()
+        _log.debug("table %r was dropped", entry.table.name)

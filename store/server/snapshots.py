@@ -4,10 +4,12 @@ import logging
 import secrets
 import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
 
+from ...comm.metrics import Metric, counter, gauge
 from ...comm.rpc.wire import Fields
 from ...core.errors import CheckpointError, SparseloomError
 from ..checkpoints.history import versions_in
@@ -30,9 +32,12 @@ class Snapshots:
         self._is_finishing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="sparseloom-snapshots", daemon=True)
         self._error: str | None = None
+        self._written, self._failures, self._last_seconds = 0, 0, 0.0
         self._claim = claim(self._folder)
         try:
             found = restore(self._folder, directory)
+            if found:
+                _log.info("restored %d tables from %s", len(directory.named()), found[0])
             # The first snapshot fixes the identity, before any client has built on it.
             self.identity = found[1] if found else secrets.token_hex(16)
             self._newest = found[0] if found else self._write([])
@@ -65,6 +70,13 @@ class Snapshots:
             "error": self._error,
         }
 
+    def metrics(self) -> Iterator[Metric]:
+        unsaved = self.describe()["unsaved_seconds"] or 0.0
+        yield counter("snapshots", "Snapshots written.", self._written)
+        yield counter("snapshot_failures", "Snapshots that failed.", self._failures)
+        yield gauge("snapshot_seconds", "Time that the latest snapshot took.", self._last_seconds)
+        yield gauge("snapshot_unsaved_seconds", "How far back unsaved changes may go.", unsaved)
+
     def _run(self) -> None:
         while not self._is_finishing.wait(min(self._seconds, threading.TIMEOUT_MAX)):
             self._try_to_save()
@@ -80,6 +92,7 @@ class Snapshots:
         except Exception as error:
             if not isinstance(error, SparseloomError):
                 _log.exception("unexpected error in a snapshot")
+            self._failures += 1
             self._error = str(error) or type(error).__name__
 
     def _save_if_changed(self) -> None:
@@ -91,6 +104,7 @@ class Snapshots:
         self._saved_state, self._saved_at = state, began
 
     def _write(self, entries: list[Entry]) -> Path:
+        began = time.monotonic()
         tables = {entry.table.name: entry.table for entry in entries}
         described = {
             each.table.name: TableNotes(
@@ -103,7 +117,10 @@ class Snapshots:
             for each in entries
         }
         notes = msgspec.to_builtins(SnapshotNotes("server", self.identity, described))
-        return save_version(self._folder, tables, notes, incremental=True, keep=_KEPT)
+        path = save_version(self._folder, tables, notes, incremental=True, keep=_KEPT)
+        self._written, self._last_seconds = self._written + 1, time.monotonic() - began
+        _log.info("wrote the snapshot %s in %.2f s", path, self._last_seconds)
+        return path
 
 
 def _state_of(entries: list[Entry]) -> dict[str, object]:

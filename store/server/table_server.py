@@ -5,11 +5,12 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from ...comm.hosts import host_identity
 from ...comm.kernels.counters import SUPPORTED
+from ...comm.metrics import Metric, counter, gauge
 from ...comm.rpc import service
 from ...comm.rpc.connection import Connection
 from ...comm.rpc.wire import Fields
@@ -29,6 +30,8 @@ from .directory import Directory
 from .row_requests import RowRequests
 from .shm_channels import ShmServer
 from .snapshots import Snapshots
+from .step_record import StepRecord
+from .table_metrics import table_metrics
 from .traffic import Traffic
 
 _log = logging.getLogger(__name__)
@@ -59,6 +62,8 @@ class _NetworkRequest:
 
 
 class TableServer:
+    metrics_port_offset = 0
+
     def __init__(self, host: str = "127.0.0.1", port: int = 0, token: str | None = None) -> None:
         self.service = service.Service(
             SERVICE, host, port, token, MAX_TABLE_FRAME_BYTES, lambda size: result_bytes(size).data
@@ -67,10 +72,11 @@ class TableServer:
         self._snapshots: Snapshots | None = None
         # The clients that have joined. Each keeps that connection open for as long as it runs.
         self._owners: set[str] = set()
+        self._joins, self._steps = 0, StepRecord()
         arenas = Arenas() if SUPPORTED else None
         self._directory = Directory(arenas.allocate if arenas else allocate)
         self._sessions = Sessions(
-            lambda uid: self._directory.entry(uid).table, self._ask_coordinator
+            lambda uid: self._directory.entry(uid).table, self._ask_coordinator, self._steps
         )
         self._copies = CopyRequests(lambda uid: self._directory.entry(uid).table)
         self._channels = ShmServer(self.service, self._dispatch, arenas) if arenas else None
@@ -108,23 +114,40 @@ class TableServer:
     def in_use(self) -> bool:
         return bool(self._owners)
 
+    def metrics(self) -> Iterator[Metric]:
+        """Any thread may call this."""
+        yield from table_metrics(self._directory.entries())
+        yield from self._traffic.metrics()
+        yield gauge("clients", "Connected stores.", len(self._owners))
+        yield counter("client_connections", "Stores that have connected.", self._joins)
+        yield gauge("slots", "Shared-memory slots in use.", ShmServer.channels_in_use())
+        yield gauge("sessions", "Open commit sessions.", len(self._sessions.describe()))
+        yield from self._steps.metrics(self._sessions.open_steps())
+        if self._snapshots:
+            yield from self._snapshots.metrics()
+
     def _from_network(self, op: str, request: service.Request) -> None:
         self._dispatch(op, _NetworkRequest(request, self.service))
 
     def _dispatch(self, op: str, request: Request) -> None:
         if op not in self._handlers:
             return request.fail(InvalidArgumentError(f"a table server has no request {op!r:.100}"))
-        began = time.monotonic()
+        began, has_failed = time.monotonic(), False
         try:
             self._handlers[op](request)
         except Exception as error:
             if not isinstance(error, SparseloomError):
                 _log.exception("the handler of %r failed", op)
+            else:
+                _log.debug("a request to %s was refused: %s", op, error)
+            has_failed = True
             request.fail(error)
-        self._traffic.record(op, began)
+        self._traffic.record(op, began, has_failed)
 
     def _join(self, request: service.Request) -> None:
         self._owners.add(request.client.hex())
+        self._joins += 1
+        _log.info("client %s has connected", request.client.hex())
         greeting: Fields = {"owner": request.client.hex(), "placement": self._directory.placement}
         # Unlike the instance, the identity lasts as long as the tables do.
         snapshots = self._snapshots
@@ -139,9 +162,11 @@ class TableServer:
     def _lose(self, client: bytes) -> None:
         if client.hex() in self._owners:
             self._owners.remove(client.hex())
-            self._sessions.lose(client.hex())
+            ranks = self._sessions.lose(client.hex())
             self._copies.lose(client.hex())
             self._directory.lose(client.hex())
+            roles = "".join(f"; it was rank {n} of session {name!r}" for name, n in ranks.items())
+            _log.info("client %s has disconnected or was lost%s", client.hex(), roles)
 
     def _ask_coordinator(
         self, address: str, abort: Fields, follow: Callable[[Fields], None]
@@ -167,7 +192,9 @@ class TableServer:
                 "memory_bytes": _resident_bytes(),
                 "clients": len(self._owners),
                 "slots": ShmServer.channels_in_use(),
-                "tables": [{"name": each["name"], **each["stats"]} for each in tables],
+                "tables": [
+                    {"name": each["name"], **each["stats"], "uid": each["uid"]} for each in tables
+                ],
                 "sessions": self._sessions.describe(),
                 "snapshots": self._snapshots.describe() if self._snapshots else None,
                 "requests": self._traffic.describe(),

@@ -1,5 +1,6 @@
 import contextlib
 import copy
+import socket
 import subprocess
 import sys
 
@@ -35,6 +36,9 @@ def test_the_command_saves_when_it_is_stopped(run, tmp_path):
         (["--data-dir="], 2, "is empty"),
         (["--disk-dir="], 2, "is empty"),
         (["--group", "--data-dir=data"], 2, "no tables"),
+        (["--metrics-host=127.0.0.1"], 2, "needs --metrics-port"),
+        (["--metrics-port=0", "--metrics-host="], 2, "is empty"),
+        (["--log-level=loud"], 1, "--log-level must be one of debug, info"),
         (["--data-dir=data", "--snapshot-seconds=0"], 1, "above 0, got 0"),
         (["--data-dir=data", "--snapshot-seconds=nan"], 1, "above 0, got nan"),
     ],
@@ -44,6 +48,15 @@ def test_bad_flags(run, tmp_path, monkeypatch, flags, code, message):
     outcome = run("serve", *flags)
     assert outcome.code == code and message in outcome.err
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("kind", [[], ["--group"]])
+def test_a_taken_metrics_port(run, kind):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        code, out, error = run("serve", *kind, "--metrics-port", port)
+    assert (code, out, error.count("\n")) == (1, "", 1)
+    assert f"cannot offer metrics at 127.0.0.1:{port}" in error and "choose a free port" in error
 
 
 def test_tables_on_disk_use_only_the_server_s_folder_and_come_back_there(

@@ -28,9 +28,8 @@ def test_the_server_stands_apart_without_torch_or_a_visible_token(server):
     assert "libtorch" not in Path(f"/proc/{server.pid}/maps").read_text()
     assert TOKEN not in Path(f"/proc/{server.pid}/cmdline").read_text()
     # It lets go of the pipe only after it has answered through it.
-    eventually(
-        lambda: {os.readlink(f"/proc/{server.pid}/fd/{fd}") for fd in (1, 2)} == {os.devnull}
-    )
+    wanted = [os.devnull, os.readlink("/proc/self/fd/2")]
+    eventually(lambda: [os.readlink(f"/proc/{server.pid}/fd/{fd}") for fd in (1, 2)] == wanted)
 
 
 def test_a_released_server_ends_with_its_last_member_and_is_reaped(server):

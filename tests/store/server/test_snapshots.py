@@ -175,7 +175,7 @@ def run_status(capsys, monkeypatch):
     monkeypatch.setenv("SPARSELOOM_TOKEN", TOKEN)
 
     def run(server):
-        show_status(server.address, as_json=False)
+        show_status([server.address], as_json=False)
         return " ".join(capsys.readouterr().out.split())
 
     return run
