@@ -10,6 +10,7 @@ from rich.table import Table
 
 from ...core.errors import CheckpointError, InvalidArgumentError
 from ...core.text import printable
+from ...core.urls import Url
 from ...store.checkpoints.history import is_version, versions_in, versions_to_read
 from ...store.checkpoints.manifest import MANIFEST_FILE, damaged
 from ...store.checkpoints.reading import Checkpoint
@@ -27,10 +28,12 @@ class _ModelNotes(msgspec.Struct):
     extra: str
 
 
-def find_checkpoints(folder: Path) -> Path | None:
+def find_checkpoints(folder: Path | Url) -> Path | Url | None:
     """The folder itself if it is a version or holds some, or else its one subfolder that does."""
     if is_version(folder) or versions_in(folder):
         return folder
+    if isinstance(folder, Url):
+        return None
     inside = sorted(
         {path.parent for path in folder.glob("[!.]*/checkpoint-*/") if is_version(path)}
     )
@@ -41,7 +44,7 @@ def find_checkpoints(folder: Path) -> Path | None:
     return inside[0] if inside else None
 
 
-def inspect_checkpoints(path: Path, as_json: bool) -> None:
+def inspect_checkpoints(path: Path | Url, as_json: bool) -> None:
     """Damage is raised after the description, which tells what is still intact."""
     with versions_to_read(path) as versions:
         facts = {"path": str(path), **_verify_all(versions)}
@@ -53,7 +56,7 @@ def inspect_checkpoints(path: Path, as_json: bool) -> None:
         raise CheckpointError(errors[-1])
 
 
-def _verify_all(paths: list[Path]) -> Facts:
+def _verify_all(paths: list[Path | Url]) -> Facts:
     versions: list[Facts] = []
     newest_intact: Facts = {}
     verified_rows: set[str] = set()

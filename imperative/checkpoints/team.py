@@ -146,7 +146,7 @@ class JobTeam(Team):
                 (value,) = self._client.get_values([key], self._timeout)
             except WaitTimeoutError:
                 if progress == (progress := self._client.add(f"{self._prefix}/progress", 0)):
-                    raise WaitTimeoutError(
+                    raise CheckpointError(
                         f"{self._what} made no progress for {self._timeout:g} s, while rank "
                         f"{self._rank} waited for rank {sender}; check the hosts' storage, or "
                         "raise the timeout of init()"

@@ -24,7 +24,7 @@ class Case:
         self.versions = [self.saver.step().save(folder, incremental=True) for _ in range(4)]
         assert base_of(self.versions[3]) == self.versions[2].name
         self.saved, self.files = self.saver.state(), sorted(folder.glob("checkpoint-*/*"))
-        assert len(self.files) == 12
+        assert len(self.files) == 4 * (2 + max(len(store.addresses), 1))
         self.learner = Learner(store, seed=1)
         self.before = self.learner.state()
 

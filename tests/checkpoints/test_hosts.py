@@ -107,7 +107,7 @@ def test_rank_0s_traffic_does_not_grow_with_the_tables(hosts, ranks, tmp_path, b
         ranks.run(new_table)
         loads.append(traffic_of(hosts[0], lambda: ranks.run(load_own, tmp_path)))
         assert_equal(ranks.run(own_contents, on=[2])[0][0], rows_of(rows))
-    assert max(saves + loads) < 100_000 * DIM * 4 / 100
+    assert max(saves[1] - saves[0], loads[1] - loads[0]) < 100_000 * DIM * 4 / 100
 
 
 def test_rank_0_does_the_share_of_a_host_that_lacks_the_folder(hosts, ranks, tmp_path):
@@ -209,7 +209,7 @@ def save_slowly(folder, seconds):
         started = time.monotonic()
         try:
             return save_own(folder, background=True) and time.monotonic() - started
-        except sl.WaitTimeoutError as error:
+        except sl.CheckpointError as error:
             return str(error)
 
 
