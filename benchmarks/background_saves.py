@@ -73,7 +73,12 @@ def on_a_server(shape: Shape, folder: Path) -> list[float]:
 def main() -> None:
     print(f"{SHAPE.tables} tables of {SHAPE.rows:,} rows; {SHAPE}\n")
     print_head(
-        "Tables", "Plain save, s", "In background, s", "Pause, ms", "Pause / save", "Speed meanwhile"
+        "Tables",
+        "Plain save, s",
+        "In background, s",
+        "Pause, ms",
+        "Pause / save",
+        "Speed meanwhile",
     )
     # Not the system's temporary folder, which may be in memory.
     with tempfile.TemporaryDirectory(dir=Path(__file__).parent) as scratch:

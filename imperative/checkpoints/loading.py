@@ -15,8 +15,8 @@ from typing import Any
 import torch
 
 from ...comm.job import current_job
-from ...core.errors import CheckpointError, SparseloomError
 from ...core.checks import check_location
+from ...core.errors import CheckpointError, SparseloomError
 from ...core.urls import Url
 from ...store.checkpoints.background import settle_saves
 from ...store.checkpoints.loading import PieceReader, TableLoad, check_fit

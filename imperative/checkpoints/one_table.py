@@ -7,10 +7,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TypeVar
 
-from ...core.checks import suggestion
+from ...core.checks import check_location, suggestion
 from ...core.errors import CheckpointError, InvalidArgumentError
 from ...core.files import published
-from ...core.checks import check_location
 from ...core.urls import Url
 from ...store.checkpoints.background import wait_for_saves
 from ...store.checkpoints.loading import TableLoad

@@ -10,9 +10,8 @@ from typing import Any
 import torch
 
 from ...comm.job import current_job
-from ...core.checks import check_int
+from ...core.checks import check_int, check_location
 from ...core.errors import InvalidArgumentError
-from ...core.checks import check_location
 from ...core.urls import Url
 from ...store.checkpoints.background import settle_saves, start_in_background
 from ...store.checkpoints.saving import Save

@@ -35,7 +35,9 @@ class _Outcome(Future[Any]):
 _unsettled: dict[_Outcome, threading.Thread] = {}
 
 
-def start_in_background(what: str, shards: Iterable[object], save: Callable[[], Any]) -> Future[Any]:
+def start_in_background(
+    what: str, shards: Iterable[object], save: Callable[[], Any]
+) -> Future[Any]:
     # In a list, so that the tables are let go before anybody learns the outcome.
     outcome, saves = _Outcome(what, shards), [save]
     outcome.set_running_or_notify_cancel()

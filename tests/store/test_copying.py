@@ -149,7 +149,9 @@ def test_a_copy_that_has_missed_an_eviction_fails(store, tmp_path):
     table.put(torch.arange(50), torch.zeros(50, 3))
 
     def interrupted_write():
-        interrupting = mock.patch.object(frozen.freezing, "list_freed", side_effect=KeyboardInterrupt)
+        interrupting = mock.patch.object(
+            frozen.freezing, "list_freed", side_effect=KeyboardInterrupt
+        )
         with interrupting, pytest.raises(KeyboardInterrupt):
             table.update([99], torch.ones(1, 3))
 

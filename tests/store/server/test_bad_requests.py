@@ -211,7 +211,7 @@ def test_copy_requests_with_true_marks_in_any_order(server, bystander):
             (moments,) = link.request("freeze", requests["freeze"][0])[1]
             odd = msgspec.msgpack.decode(moments)[0]["mark"]
             odd[chance.randrange(3)] = chance.choice(NUMBERS)
-            fields, frames = requests[op := chance.choice(list(requests))]
+            fields, frames = requests[op := chance.choice([*requests, "restored", "install"])]
             fields = {**fields, "since": [odd]}
             if chance.random() < 0.2:
                 fields, frames = spoil(chance, fields, frames)

@@ -77,6 +77,9 @@ def test_timed_snapshots_hold_changes_only_and_survive_a_kill(server_at):
         table.put(torch.arange(20_000), torch.ones(20_000, 8))
         create(store, "adam")[0].put([1], [[1.0, 2, 3]])
         server.wait_until_saved()
+        # The rows may have come as a delta to the empty table, which a full version then follows.
+        table.erase([4])
+        server.wait_until_saved()
         full = max(map(row_bytes, server.versions()))
         table.erase([5])
         store.drop_table("adam")
