@@ -11,11 +11,12 @@ import torch
 from helpers import assert_equal
 from namespaces import linked_hosts
 from ranks import environment
-from servers import TOKEN, Relay, members, running
+from servers import TOKEN, Relay, eventually, members, running
 from zmq.utils import z85
 
 import sparseloom as sl
 from sparseloom.comm.group.server import GroupServer
+from sparseloom.comm.rpc.connection import Connection
 from sparseloom.comm.rpc.encryption import derive_key
 
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
@@ -76,6 +77,24 @@ def test_a_capture_of_group_traffic(setting, monkeypatch):
     secrets = [b"unreleased-model", b"a private key", b"a private value", b"a revealing error"]
     found = visible({each: each for each in secrets}, list(relay.capture.values()))
     assert found == (set() if setting == "1" else set(secrets))
+
+
+@both_modes
+def test_a_capture_of_one_shard_telling_another_to_abort(setting, monkeypatch):
+    monkeypatch.setenv("SPARSELOOM_ENCRYPT", setting)
+    session = {"session": "a private session", "step": 0}
+    with (
+        table_servers.started(2) as servers,
+        contextlib.closing(Relay(servers[0].address, records=True)) as relay,
+        Connection(servers[0].address, TOKEN, "table") as first,
+        Connection(servers[1].address, TOKEN, "table") as second,
+    ):
+        rank = {"step": -1, "rank": 0, "world": 2, "coordinator": relay.address}
+        second.request("leave", session | rank)
+        with pytest.raises(sl.CommitError, match="rank 0 has left the session"):
+            eventually(lambda: not first.request("progress", session))
+    found = visible({"session": b"a private session"}, list(relay.capture.values()))
+    assert found == (set() if setting == "1" else {"session"})
 
 
 def test_serve_and_status():
