@@ -219,8 +219,8 @@ def test_a_capture_of_the_cable_between_two_hosts(hosts, tmp_path, setting):
             secrets |= {f"{kind} {rank} {n}": as_bytes(each) for n, each in enumerate(values)}
     found = visible(secrets, [(tmp_path / "capture").read_bytes()])
     kinds = {name.split()[0] for name in found}
-    over_gloo = {"dense", "name"}
-    assert kinds == (over_gloo if setting == "1" else {"dense", "name", "id", "gradient", "row"})
+    # gloo carries the dense values, and is not covered.
+    assert kinds == ({"dense"} if setting == "1" else {"dense", "name", "id", "gradient", "row"})
 
 
 @pytest.mark.parametrize("settings", ["10", "01"])

@@ -9,6 +9,7 @@ import torch
 
 from ...comm.job import current_job
 from ...comm.rpc import wire
+from ...comm.rpc.encryption import is_encryption_on
 from ...core.errors import CollectiveMismatchError
 from ...store.commit.pending import finish_steps
 from .collectives import all_gather, all_reduce_max
@@ -21,6 +22,11 @@ def gather_values(value: Any, group: Group | None = None) -> list[Any]:
     """Every rank's value, as JSON carries it."""
     text = bytearray(json.dumps(value).encode())
     longest = int(all_reduce_max(torch.tensor(len(text), device="cpu"), group))
+    member, among = current_job().member, communicator(group)
+    if member is not None and is_encryption_on():
+        # gloo would carry names in clear. The collective above has checked that all ranks are here.
+        texts = member.client.barrier(f"values {among.key}", among.ranks, bytes(text))
+        return [json.loads(each) for each in texts]
     everyone = all_gather(torch.frombuffer(text.ljust(longest), dtype=torch.uint8)[None], group)
     return [json.loads(row.tobytes()) for row in everyone.numpy()]
 
