@@ -66,7 +66,7 @@ class CollectiveMismatchError(SparseloomError):
 
 
 class AuthenticationError(SparseloomError):
-    """A server refused the token, or needs one."""
+    """A server refused the token or needs one, or only one end encrypts."""
 
 
 class CheckpointError(SparseloomError):

@@ -55,7 +55,8 @@ def init(*, timeout: float = DEFAULT_TIMEOUT, backend: str = "auto") -> None:
 
     Raises:
         InvalidArgumentError: An argument, or a variable such as `WORLD_SIZE`, is invalid.
-        AuthenticationError: `SPARSELOOM_TOKEN` is wrong, or unset in a job on several hosts.
+        AuthenticationError: `SPARSELOOM_TOKEN` is wrong, or unset in a job on several hosts,
+            or only some hosts encrypt.
         CollectiveMismatchError: The ranks ask for different backends.
         PeerLostError: A rank has failed, or did not join within `timeout`.
 
