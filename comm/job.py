@@ -254,9 +254,14 @@ def leave(error: str | None) -> None:
             _external_jobs.popitem()[1].leave(error)
 
 
-def _leave_at_exit() -> None:
+def uncaught_error() -> str | None:
+    """Once the program has ended: the exception that ended it."""
     uncaught = getattr(sys, "last_value", None)
-    leave(None if uncaught is None or hasattr(sys, "ps1") else describe(uncaught))
+    return None if uncaught is None or hasattr(sys, "ps1") else describe(uncaught)
+
+
+def _leave_at_exit() -> None:
+    leave(uncaught_error())
 
 
 def _leave_first_at_exit() -> None:

@@ -14,6 +14,7 @@ import msgspec
 import torch
 
 from ... import all_gather, broadcast, get_rank, get_world_size, load_checkpoint, save_checkpoint
+from ...store.checkpoints.background import GRACE_SECONDS, break_off_saves
 from ...store.checkpoints.manifest import MANIFEST_FILE, damaged
 from ...store.checkpoints.reading import opened
 from ..data.batches import Position
@@ -81,6 +82,10 @@ class Checkpoints:
         """Until the last save is on the disk. Raises its error."""
         if self._saving is not None:
             self._saving.result()
+
+    def break_off(self, cause: BaseException) -> None:
+        """After Ctrl-C at once. After an error, a save that is nearly done may still end."""
+        break_off_saves(0 if isinstance(cause, KeyboardInterrupt) else GRACE_SECONDS)
 
     def resume(self) -> tuple[Position, Progress] | None:
         # Only rank 0 need see the folder.

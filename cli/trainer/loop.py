@@ -128,12 +128,16 @@ class _Training:
     def run(self, on_rows: Callable[[int], None], on_epoch: Callable[[Epoch], None]) -> Fit:
         epochs = self._progress.epochs
         on_rows(min(self._reader.position.step * self._batch_size, self._rows))
-        while not self._is_done():
-            self._train_rest_of_epoch(on_rows)
-            self._finish_epoch()
-            on_epoch(epochs[-1])
-            self._save_if_due(self._reader.position, is_best=self._progress.best is epochs[-1])
-        self._checkpoints.wait()
+        try:
+            while not self._is_done():
+                self._train_rest_of_epoch(on_rows)
+                self._finish_epoch()
+                on_epoch(epochs[-1])
+                self._save_if_due(self._reader.position, is_best=self._progress.best is epochs[-1])
+            self._checkpoints.wait()
+        except BaseException as error:
+            self._checkpoints.break_off(error)
+            raise
         best = self._progress.best
         if best is not epochs[-1]:
             self._checkpoints.load_best()

@@ -12,7 +12,9 @@ import contextlib
 import hashlib
 import itertools
 import logging
+import math
 import secrets
+import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -20,10 +22,11 @@ from typing import Any
 import msgspec
 
 from ...comm.group.client import GroupClient
-from ...comm.job import current_job, describe
+from ...comm.job import current_job, describe, uncaught_error
 from ...comm.rpc import wire
-from ...core.errors import CheckpointError, SparseloomError, WaitTimeoutError
+from ...core.errors import CheckpointError, PeerLostError, SparseloomError, WaitTimeoutError
 from ...store.backend import TableBackend
+from ...store.checkpoints.background import GRACE_SECONDS, raise_if_broken_off
 from ...store.checkpoints.team import Task, Team, Work
 from ...store.transfer.copier import by_shards
 from ..distributed.agreement import gather_values
@@ -40,7 +43,8 @@ class JobTeam(Team):
         job = current_job()
         self._what, self._rank, self._size, self._timeout = what, job.rank, job.size, job.timeout
         self._orders = dict.fromkeys(range(1, job.size), 0)
-        self._reported = time.monotonic()
+        self._pause = min(_SECONDS_BETWEEN_REPORTS, job.timeout / 4)
+        self._reported, self._failed_at = time.monotonic(), math.inf
         if job.member is not None and job.size > 1:
             self._client: GroupClient = job.member.client
             self._choose_ranks(tables, job.member.hosts)
@@ -81,8 +85,8 @@ class JobTeam(Team):
         return [results[number] for number in range(len(tasks))]
 
     def report_progress(self) -> None:
-        pause = min(_SECONDS_BETWEEN_REPORTS, self._timeout / 4)
-        if self._size > 1 and time.monotonic() > self._reported + pause:
+        if self._size > 1 and time.monotonic() > self._reported + self._pause:
+            self._raise_if_failing()
             self._client.add(f"{self._prefix}/progress", 1)
             self._reported = time.monotonic()
 
@@ -115,9 +119,9 @@ class JobTeam(Team):
                     self._put({f"{key}/reply": _failure(self._rank, error)})
                 if not isinstance(error, Exception):
                     raise
-        if self._rank == self._size - 1:
-            with contextlib.suppress(SparseloomError):
-                self._client.delete_key(f"{self._prefix}/progress")
+        # Each does so, since a rank that looks at the counter makes it anew.
+        with contextlib.suppress(SparseloomError):
+            self._client.delete_key(f"{self._prefix}/progress")
         if "result" not in order:
             raise wire.error_from(order)
         return order["result"]
@@ -140,20 +144,31 @@ class JobTeam(Team):
             )
 
     def _take(self, key: str, sender: int) -> Any:
-        progress = 0
+        progress, moved_at = 0, time.monotonic()
         while True:
-            try:
-                (value,) = self._client.get_values([key], self._timeout)
-            except WaitTimeoutError:
-                if progress == (progress := self._client.add(f"{self._prefix}/progress", 0)):
-                    raise CheckpointError(
-                        f"{self._what} made no progress for {self._timeout:g} s, while rank "
-                        f"{self._rank} waited for rank {sender}; check the hosts' storage, or "
-                        "raise the timeout of init()"
-                    ) from None
-            else:
+            with contextlib.suppress(WaitTimeoutError):
+                (value,) = self._client.get_values([key], self._pause)
                 self._client.delete_key(key)
                 return msgspec.msgpack.decode(value)
+            self._raise_if_failing()
+            if progress != (progress := self._client.add(f"{self._prefix}/progress", 0)):
+                moved_at = time.monotonic()
+            elif time.monotonic() > moved_at + self._timeout:
+                raise CheckpointError(
+                    f"{self._what} made no progress for {self._timeout:g} s, while rank "
+                    f"{self._rank} waited for rank {sender}; check the hosts' storage, or raise "
+                    "the timeout of init()"
+                )
+
+    def _raise_if_failing(self) -> None:
+        raise_if_broken_off()
+        if self._client.failure is not None:
+            raise PeerLostError(f"{self._what} cannot complete: {self._client.failure}")
+        # The rank tells its peers only at exit, which waits for this thread.
+        if not threading.main_thread().is_alive() and (error := uncaught_error()):
+            self._failed_at = min(self._failed_at, time.monotonic())
+            if time.monotonic() > self._failed_at + GRACE_SECONDS:
+                raise CheckpointError(f"{self._what} was broken off by {error}")
 
 
 def _failure(rank: int, error: BaseException) -> wire.Fields:

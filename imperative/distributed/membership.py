@@ -1,6 +1,7 @@
 """Joining a job, and its groups of ranks."""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import NoReturn
 
 import torch.distributed as dist
@@ -13,7 +14,7 @@ from ...core.checks import check_choice, check_int, check_seconds
 from ...core.dispatch import apply
 from ...core.errors import InvalidArgumentError
 from ...ops.distributed.groups import GroupBarrier
-from ...store.checkpoints.background import settle_saves, wait_for_saves
+from ...store.checkpoints.background import GRACE_SECONDS, break_off_saves, settle_saves, wait_for_saves
 from ..tracing.context import current_capture
 from .job_store import open_job_store
 
@@ -73,7 +74,14 @@ def init(*, timeout: float = DEFAULT_TIMEOUT, backend: str = "auto") -> None:
         jobs.leave(None)
     if jobs.joined_job() is None:
         job = jobs.enter(timeout, backend, open_job_store)
-        job.on_leaving.append(lambda normally: wait_for_saves())
+        job.on_leaving.append(partial(_end_saves, job.size))
+
+
+def _end_saves(ranks: int, normally: bool) -> None:
+    if normally or ranks == 1:
+        wait_for_saves()
+    else:
+        break_off_saves(GRACE_SECONDS)
 
 
 def job_of_all_ranks() -> jobs.Job:

@@ -4,12 +4,15 @@ import logging
 import os
 import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import Any
 
 from ...core.errors import CheckpointError, SparseloomError
 from ...core.process.cores import give_way
 from ...core.process.exit_status import at_exit, at_worker_exit
+
+# A rank that fails lets a save go on for this long, since its peers must hear of it soon.
+GRACE_SECONDS = 5.0
 
 _log = logging.getLogger(__name__)
 
@@ -19,7 +22,8 @@ class _Outcome(Future[Any]):
 
     def __init__(self, what: str, shards: Iterable[object]) -> None:
         super().__init__()
-        self.what, self.shards, self.was_seen = what, set(shards), False
+        self.what, self.shards = what, set(shards)
+        self.was_seen = self.is_broken_off = False
 
     def result(self, timeout: float | None = None) -> Any:
         self.exception(timeout)
@@ -32,7 +36,8 @@ class _Outcome(Future[Any]):
 
 
 # Oldest first. A dict, since each of its operations is atomic under Ctrl-C and threads.
-_unsettled: dict[_Outcome, threading.Thread] = {}
+_unsettled: dict[threading.Thread, _Outcome] = {}
+_watched_processes: set[int] = set()
 
 
 def start_in_background(
@@ -47,49 +52,72 @@ def start_in_background(
         try:
             result = saves.pop()()
         except BaseException as error:
-            _log.error("the background save to %s failed: %s", what, error)
+            if not outcome.is_broken_off:
+                _log.error("the background save to %s failed: %s", what, error)
             outcome.set_exception(error)
         else:
             outcome.set_result(result)
 
+    caller = threading.current_thread()
+    if caller is threading.main_thread() and not caller.is_alive():
+        # In an exit handler, where nothing would wait for a thread.
+        outcome.set_result(save())
+        return outcome
+    at_exit(_settle_at_exit)
+    if os.getpid() not in _watched_processes:
+        _watched_processes.add(os.getpid())
+        at_worker_exit(settle_saves)
     # Not a daemon: it must end before the exit handlers close the libraries that it uses.
     thread = threading.Thread(target=run, name="sparseloom-save", daemon=False)
-    _watch_exit()
-    _unsettled[outcome] = thread
-    thread.start()
+    _unsettled[thread] = outcome
+    try:
+        thread.start()
+    except RuntimeError:
+        del _unsettled[thread]
+        raise
     return outcome
 
 
-def wait_for_saves(shard: object = None) -> None:
+def wait_for_saves(shard: object = None, seconds: float | None = None) -> None:
     """For those that read from this shard, or for all."""
-    for outcome, thread in list(_unsettled.items()):
-        if thread.ident is None:  # it could not be started, and its caller knows
-            _unsettled.pop(outcome, None)
-        elif thread is not threading.current_thread() and shard in (None, *outcome.shards):
-            Future.exception(outcome)
+    wait([each for each in _of_other_threads() if shard is None or shard in each.shards], seconds)
 
 
 def settle_saves() -> None:
     """Wait for every save, and raise the error of a failed one, unless somebody has seen it."""
     wait_for_saves()
-    for outcome in list(_unsettled):
-        is_ours = outcome.done() and _unsettled.pop(outcome, None) is not None
-        if is_ours and not outcome.was_seen:
-            error = outcome.exception()
-            if error is not None:
-                kind = type(error) if isinstance(error, SparseloomError) else CheckpointError
-                cause = error if isinstance(error, SparseloomError) else repr(error)
-                raise kind(f"the background save to {outcome.what} failed: {cause}") from error
+    for thread, outcome in list(_unsettled.items()):
+        is_ours = outcome.done() and _unsettled.pop(thread, None) is not None
+        if is_ours and not outcome.was_seen and (error := outcome.exception()) is not None:
+            kind = type(error) if isinstance(error, SparseloomError) else CheckpointError
+            cause = error if isinstance(error, SparseloomError) else repr(error)
+            raise kind(f"the background save to {outcome.what} failed: {cause}") from error
 
 
-_watching: set[int] = set()
+def break_off_saves(after_seconds: float = 0.0) -> None:
+    """For a program that is failing, so their errors would only hide the cause."""
+    wait_for_saves(seconds=after_seconds)
+    for outcome in _of_other_threads():
+        outcome.is_broken_off = outcome.was_seen = True
 
 
-def _watch_exit() -> None:
-    at_exit(settle_saves)
-    if os.getpid() not in _watching:
-        _watching.add(os.getpid())
-        at_worker_exit(settle_saves)
+def raise_if_broken_off() -> None:
+    """A save calls this between its pieces."""
+    outcome = _unsettled.get(threading.current_thread())
+    if outcome is not None and outcome.is_broken_off:
+        raise CheckpointError("the save was broken off, since the program is ending")
+
+
+def _of_other_threads() -> list[_Outcome]:
+    own = threading.current_thread()
+    return [each for t, each in list(_unsettled.items()) if t is not own and t.ident is not None]
+
+
+def _settle_at_exit() -> None:
+    """Python has waited for the threads by now, unless Ctrl-C has ended that wait."""
+    for outcome in _of_other_threads():
+        outcome.is_broken_off |= not outcome.done()
+    settle_saves()
 
 
 os.register_at_fork(after_in_child=_unsettled.clear)

@@ -16,6 +16,7 @@ from ...core.urls import Url
 from ..backend import TableBackend
 from ..protocol.safetensors_codec import Tensors
 from ..transfer.copier import Copy, KnownMarks, Marks, Part
+from .background import raise_if_broken_off
 from .draft import Draft, drafting, find_draft
 from .history import Version, chain_to, is_version, prune, versions_in
 from .manifest import Base, Manifest, SavedTable, read_manifest
@@ -115,6 +116,7 @@ class Save:
                     rows.add(key, piece)
                 self.team.report_progress()
                 if self.is_beside_training:
+                    raise_if_broken_off()
                     # Steps need the tables' locks too, and locks are not fair.
                     time.sleep(max(2 * answered - asked - time.perf_counter(), 0))
                 asked = time.perf_counter()

@@ -5,12 +5,13 @@ import os
 import subprocess
 import sys
 import textwrap
+import time
 
 import pytest
 import torch
 from checkpointed import NO_MODEL, Learner, base_of, churn, contents, load, save, saves_held
 from helpers import assert_equal
-from ranks import Ranks, on_every_rank
+from ranks import Ranks, Uncaught, on_every_rank
 from servers import eventually, in_background
 from table_servers import connect, kill, on_every_store, on_stores, started
 from training_job import Training
@@ -18,6 +19,8 @@ from training_job import Training
 import sparseloom as sl
 from sparseloom.comm.job import current_job
 from sparseloom.store.local.frozen import frozen_now
+from sparseloom.store.protocol import safetensors_codec as tensor_bytes
+from sparseloom.store.transfer import copier
 
 
 @pytest.fixture(scope="module")
@@ -204,3 +207,36 @@ def test_an_error_that_one_rank_has_not_seen_stops_the_next_save_of_all(tmp_path
     with pytest.raises(sl.CollectiveMismatchError, match="background="):
         sl.save_checkpoint(tmp_path / "good", model, background=sl.get_rank() == 0)
     assert sl.save_checkpoint(tmp_path / "good", model).name == "checkpoint-000001"
+
+
+def raise_during_an_endless_save(folder):
+    def give_nothing(shard, op, fields, ask=copier.ask):
+        if op != "pieces":
+            return ask(shard, op, fields)
+        time.sleep(0.05)
+        return {"tables": [], "more": True}, tensor_bytes.encode({})
+
+    copier.ask = give_nothing
+    sl.save_checkpoint(folder, Training().model, background=True)
+    if sl.get_rank() == 1:
+        raise Uncaught("the program's own")
+    with pytest.raises(sl.PeerLostError, match="rank 1 .*the program's own"):
+        sl.group_barrier()
+
+
+def test_a_rank_that_raises_does_not_keep_its_peers_waiting_for_the_save(tmp_path):
+    with Ranks(2) as ranks:
+        ranks.start(raise_during_an_endless_save, tmp_path)
+        ranks.results(on=[0])
+        assert ranks.finish() == [1, 1]
+    assert os.listdir(tmp_path) == [".lock"]
+
+
+def test_a_save_from_an_exit_handler_is_not_lost(run_python, tmp_path):
+    run_python("""
+        import atexit, sparseloom as sl
+        model = sl.Embedding(2)
+        model.table.put([7], [[1.0, 2.0]])
+        atexit.register(sl.save_checkpoint, "last", model, background=True)
+    """)
+    assert len(sl.read_table(tmp_path / "last", "table")) == 1
