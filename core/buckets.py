@@ -1,8 +1,10 @@
 """pyarrow's clients for object stores: their settings, and their life across forks and at exit."""
 
 import atexit
+import ctypes
 import errno
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -43,7 +45,8 @@ _S3_ATTEMPTS = 5
 _GCS_DEFAULTS = {"retry_limit_seconds": "120"}
 
 _clients: dict[object, Any] = {}
-_finalizers: set[Callable[[], None]] = set()
+# What shuts the AWS SDK down, and the process that started it.
+_sdk: tuple[Callable[[], None], int] | None = None
 # Each thread holds a lock of its own during a call.
 _thread = threading.local()
 _locks: "dict[weakref.ref[threading.RLock], None]" = {}
@@ -80,10 +83,11 @@ def file_system(scheme: str, login: str, bucket: str, query: str) -> Iterator[An
 
 
 def _open_s3(login: str, bucket: str, query: str) -> Any:
+    global _sdk
     from pyarrow import fs
 
     atexit.unregister(fs.ensure_s3_finalized)
-    _finalizers.add(fs.ensure_s3_finalized)
+    _sdk = _sdk or (fs.ensure_s3_finalized, os.getpid())
     options: dict[str, Any] = {name: _S3_OPTIONS[name](value) for name, value in parse_qsl(query)}
     if login:
         options["access_key"], _, options["secret_key"] = map(unquote, login.partition(":"))
@@ -127,5 +131,21 @@ def _at_exit() -> None:
     for reference in list(_locks):
         with reference() or nullcontext():
             pass
-    while _finalizers:
-        _finalizers.pop()()
+    if _sdk and _sdk[1] == os.getpid():
+        _clients.clear()  # the SDK can wait for ever for a client that outlives it
+        _sdk[0]()
+
+
+def _after_fork() -> None:
+    """A child cannot shut the SDK down, which would join a thread that only its parent has.
+
+    pyarrow's static destructor would warn of that. So the child ends before those that it has
+    inherited, as `multiprocessing`'s children do. The C library calls these two, the last first.
+    """
+    if _sdk and sys.platform == "linux":
+        libc = ctypes.CDLL(None)
+        libc["on_exit"](libc["_exit"], None)
+        libc["__cxa_atexit"](libc["fflush"], None, None)
+
+
+os.register_at_fork(after_in_child=_after_fork)

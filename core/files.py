@@ -16,6 +16,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from .urls import Url
+
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
@@ -35,6 +37,10 @@ def write_synced(path: Path, parts: Iterable[bytes | memoryview]) -> None:
         os.fsync(file.fileno())
 
 
+def names_in(folder: Path | Url) -> list[str]:
+    return folder.names() if isinstance(folder, Url) else os.listdir(folder)
+
+
 def make_folder(path: Path) -> None:
     """Create a folder and sync all its parents, since whoever made those may not have."""
     path.mkdir(parents=True, exist_ok=True)
@@ -50,7 +56,7 @@ def draft_beside(target: Path) -> Path:
     return target.parent / f".sparseloom-{secrets.token_hex(8)}.tmp"
 
 
-def is_draft(path: Path) -> bool:
+def is_draft(path: Path | Url) -> bool:
     return re.fullmatch(r"\.sparseloom-[0-9a-f]{16}\.tmp", path.name) is not None
 
 
@@ -88,8 +94,10 @@ def put_in_place(draft: Path, folder: Path) -> None:
     shutil.rmtree(previous, ignore_errors=True)
 
 
-def published(folder: Path) -> Path:
+def published(folder: Path | Url) -> Path | Url:
     """Where to read `folder`: itself, or its backup while a replacement is under way."""
+    if isinstance(folder, Url):
+        return folder
     previous = _previous(folder)
     return previous if not os.path.lexists(folder) and previous.is_dir() else folder
 

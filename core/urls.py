@@ -91,18 +91,17 @@ class Url:
 
     def exists(self) -> bool:
         """As an object, or as the prefix of one."""
-        try:
-            self.stat()
-        except FileNotFoundError:
-            return False
-        return True
+        with suppress(FileNotFoundError):
+            return self._info() is not None
+        return False
+
+    def is_dir(self) -> bool:
+        with suppress(FileNotFoundError):
+            return not self._info().is_file
+        return False
 
     def stat(self) -> ObjectFacts:
-        with self._calling() as system:
-            found = system.get_file_info(self._path)
-            if found.type.name == "NotFound":
-                raise FileNotFoundError
-        return _facts(found)
+        return _facts(self._info())
 
     def names(self) -> list[str]:
         """Of the objects and prefixes directly below, sorted."""
@@ -162,6 +161,12 @@ class Url:
     @property
     def _path(self) -> str:
         return "/".join((self.bucket, *self.parts))
+
+    def _info(self) -> Any:
+        with self._calling() as system:
+            if (found := system.get_file_info(self._path)).type.name == "NotFound":
+                raise FileNotFoundError
+        return found
 
     def _listing(self) -> list[Any]:
         with suppress(FileNotFoundError), self._calling() as system:

@@ -6,10 +6,11 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
+from ...core.checks import check_location
 from ...core.errors import InvalidArgumentError, SparseloomError
 from ...graph.file.outline import Outline
 from ...imperative.export.files.folder import Export, read_newest
-from ...imperative.export.files.manifest import GRAPH_FILE, MANIFEST_FILE, ONNX_FILE, is_export
+from ...imperative.export.files.manifest import GRAPH_FILE, MANIFEST_FILE, is_export
 from ..files import write_atomically
 from ..trainer.model_folder import DESCRIPTION_FILE, export_folder
 from .inspect_checkpoint import find_checkpoints, inspect_checkpoints
@@ -18,17 +19,22 @@ from .inspect_export import describe_export, show_export
 _DRAW_SECONDS = 120
 
 
-def inspect_path(path: Path, as_json: bool, drawing: Path | None, verify: bool = False) -> None:
-    if (path / DESCRIPTION_FILE).is_file():
-        path = export_folder(path)
-    is_bare_graph = (path / GRAPH_FILE).exists() and not (path / MANIFEST_FILE).exists()
+def inspect_path(
+    location: str | Path, as_json: bool, drawing: Path | None, verify: bool = False
+) -> None:
+    path, is_bare_graph = check_location("PATH", location), False
+    if isinstance(path, Path):
+        if (path / DESCRIPTION_FILE).is_file():
+            path = export_folder(path)
+        is_bare_graph = (path / GRAPH_FILE).exists() and not (path / MANIFEST_FILE).exists()
     if is_export(path) and not is_bare_graph:
+        # The graph comes first, since a later version soon takes its file away.
         found = read_newest(
-            path, lambda export: (describe_export(export, verify), _outline(export))
+            path, lambda export: (_outline(export), describe_export(export, verify))
         )
         assert found is not None
-        _show(found[1], found[0], as_json, drawing)
-    elif not path.is_dir() or (path / GRAPH_FILE).exists():
+        _show(*found, as_json, drawing)
+    elif isinstance(path, Path) and (not path.is_dir() or (path / GRAPH_FILE).exists()):
         _show(Outline(path / GRAPH_FILE if path.is_dir() else path), None, as_json, drawing)
     elif (checkpoints := find_checkpoints(path)) is None:
         raise InvalidArgumentError(
@@ -42,8 +48,10 @@ def inspect_path(path: Path, as_json: bool, drawing: Path | None, verify: bool =
 
 
 def _outline(export: Export) -> Outline | None:
+    if export.manifest.is_onnx:
+        return None
     name = export.manifest.graph
-    return None if name == ONNX_FILE else Outline(export.folder / name, export.read(name))
+    return Outline(str(export.folder / name), export.read(name))
 
 
 def _show(

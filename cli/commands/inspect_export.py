@@ -6,7 +6,8 @@ from typing import Any
 from rich.filesize import decimal
 
 from ...core.text import printable
-from ...imperative.export.files.folder import Export
+from ...imperative.export.files.folder import Export, sizes_and_times
+from ...imperative.export.files.manifest import unreadable
 from ...imperative.export.files.tables import count_changes, describe_table
 from ..terminal import new_console, new_table
 
@@ -16,15 +17,22 @@ Facts = dict[str, Any]
 def describe_export(export: Export, verify: bool) -> Facts:
     """It checks what a mapped load would, or with `verify` every byte."""
     manifest = export.manifest
-    for name in manifest.files:
-        export.map(name, verify=verify)
+    for name in sorted(manifest.files, key=lambda name: name != manifest.graph):
+        if verify:
+            export.map(name, verify=True)
+        else:
+            export.outline(name)
     tables = {entry.name: describe_table(export, entry.file) for entry in manifest.tables}
     base = manifest.base_files or list(manifest.files)
     rows = sum(each["rows"] for each in tables.values())
     chain: list[Facts] = [{"rows": rows, "erased": 0, "files": base}]
     chain += [{**count_changes(export, name), "files": [name]} for name in manifest.deltas]
+    try:
+        stats = sizes_and_times(export.folder, [name for link in chain for name in link["files"]])
+    except OSError as error:
+        raise unreadable(export.folder, error, "try again") from error
     for number, link in enumerate(chain, manifest.number - len(manifest.deltas)):
-        written = max((export.folder / name).stat().st_mtime for name in link["files"])
+        written = max(stats[name][1] for name in link["files"])
         link.update(
             version=number,
             written=datetime.datetime.fromtimestamp(written, datetime.UTC).isoformat(

@@ -35,7 +35,8 @@ def export(
     Args:
         model: The module. Its forward pass, dense weights and rows are written.
         example_args: A tuple of the arguments of one call. Anything else is the only argument.
-        path: A new or empty folder, or an earlier export, which is replaced atomically.
+        path: A new or empty folder, or an earlier export, which is replaced atomically. It may be
+            a URL such as `s3://bucket/ranker`.
         dtype: How to store rows: float32, float16, bfloat16 or int8. By default, each table's own.
         incremental: Add only the rows that have changed since this process last exported there.
             It writes all of them if that is not known, or if the chain of deltas has grown long.

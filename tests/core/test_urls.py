@@ -78,6 +78,7 @@ def test_objects_are_written_listed_read_and_removed(bucket, run, small_blocks):
     assert bucket.get("run/a.gz") == (run / "a.gz").read_bytes() == b"x" + numbers.tobytes()
     assert (run / "empty").read_bytes() == b""
     assert run.exists() and run.names() == ["a.gz", "empty", "inner"]
+    assert [(run / name).is_dir() for name in ("inner", "empty", "none")] == [True, False, False]
     assert run.sizes() == {"a.gz": 5601, "empty": 0}
     with (run / "a.gz").open("rb") as file:
         file.seek(1)
@@ -215,12 +216,12 @@ def test_forked_children_use_the_store_beside_their_parent(bucket, run):
         children = []
         for name in ("a", "b", None):
             if not (child := os.fork()):
-                sys.exit(name and work(name))
+                sys.exit(work(name) if name else 3)
             children.append(child)
         work("parent")
-        print([os.waitpid(child, 0)[1] for child in children])
+        print([os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) for child in children])
     """
-    assert finish(start(source, run)) == ("[0, 0, 0]\n", "", 0)
+    assert finish(start(source, run)) == ("[0, 0, 3]\n", "", 0)
     assert bucket.keys() == ["run/a", "run/b", "run/parent", "run/thread"]
 
 

@@ -6,7 +6,6 @@ ASCII escapes.
 
 import hashlib
 import json
-import os
 import re
 import secrets
 from pathlib import Path
@@ -15,19 +14,24 @@ from typing import Annotated, Any
 import msgspec
 
 from ....core.errors import CheckpointError
+from ....core.files import names_in
+from ....core.urls import Url
 from ....store.protocol.safetensors_codec import header_end
 
-MANIFEST_FILE, GRAPH_FILE, ONNX_FILE = "manifest.json", "graph.msgpack", "model.onnx"
+MANIFEST_FILE, GRAPH_FILE = "manifest.json", "graph.msgpack"
 FORMAT_NAME = "sparseloom-export"
-# Only a folder that gets deltas has the second.
+# Only a folder that gets deltas, or one in a bucket, has the second.
 WHOLE_FORMAT, CHAIN_FORMAT = 1, 2
 
 # Names from a file must not lead out of its folder.
 FileName = Annotated[str, msgspec.Meta(pattern=r"\A[a-z][a-z0-9._-]*\Z")]
 _CHAIN_FILE = re.compile(
-    r"(graph|index|delta|table-[0-9]+)-([0-9]{6,})-[0-9a-f]{8}\.(msgpack|safetensors)"
+    r"(graph|index|delta|model|table-[0-9]+)-([0-9]{6,})-[0-9a-f]{8}"
+    r"\.(msgpack|safetensors|onnx|onnx\.data)"
 )
 _LAST_BYTES = 4096
+NO_EXPORT_REMEDY = "name a folder that sparseloom.export wrote"
+STORE_REMEDY = "check the URL, the endpoint and the keys, and try again"
 
 
 class TableEntry(msgspec.Struct):
@@ -56,6 +60,10 @@ class Manifest(msgspec.Struct, omit_defaults=True):
     retired: list[FileName] = []
 
     @property
+    def is_onnx(self) -> bool:
+        return self.graph.endswith(".onnx")
+
+    @property
     def base_files(self) -> list[str]:
         return [entry.file for entry in self.tables] + ([self.index] if self.index else [])
 
@@ -71,10 +79,15 @@ def number_in(name: str) -> int | None:
     return int(found[2]) if found else None
 
 
+def ends_of(content: memoryview) -> tuple[slice, slice]:
+    """A safetensors file's header, which has a sum of its data, and its last bytes."""
+    return slice(min(header_end(content), 64 << 20)), slice(-_LAST_BYTES, None)
+
+
 def checksum_of_ends(content: memoryview) -> str:
-    """Of a safetensors file's header, which has a sum of its data, and of its last bytes."""
-    digest = hashlib.sha256(content[: min(header_end(content), 64 << 20)])
-    digest.update(content[-_LAST_BYTES:])
+    digest = hashlib.sha256()
+    for part in ends_of(content):
+        digest.update(content[part])
     return digest.hexdigest()
 
 
@@ -87,28 +100,43 @@ def encode_manifest(manifest: Manifest, version: int) -> bytes:
     return msgspec.json.format(text.encode(), indent=2) + b"\n"
 
 
-def read_manifest_bytes(folder: Path) -> bytes:
+def read_manifest_bytes(folder: Path | Url) -> bytes:
     try:
         return (folder / MANIFEST_FILE).read_bytes()
     except OSError as error:
-        inside = next(folder.glob("[!.]*/graph*.msgpack"), None)
-        raise CheckpointError(
-            f"cannot read {folder / MANIFEST_FILE}: {error.strerror}; name a folder that "
-            "sparseloom.export wrote" + (f", such as {inside.parent}" if inside else "")
-        ) from error
+        inside = next(folder.glob("[!.]*/graph*.msgpack"), None) if isinstance(folder, Path) else ""
+        remedy = NO_EXPORT_REMEDY + (f", such as {inside.parent}" if inside else "")
+        raise unreadable(folder / MANIFEST_FILE, error, remedy) from error
 
 
-def is_export(folder: Path) -> bool:
-    """Also one whose manifest is missing or damaged."""
+def is_export(folder: Path | Url) -> bool:
+    """Also one whose manifest is missing or damaged. A store that fails is an error."""
     try:
-        return any(name == GRAPH_FILE or number_in(name) for name in os.listdir(folder)) or bool(
-            parse_manifest(folder, read_manifest_bytes(folder))
+        names = names_in(folder)
+        if any(name == GRAPH_FILE or number_in(name) for name in names):
+            return True
+        return MANIFEST_FILE in names and bool(
+            parse_manifest(folder, (folder / MANIFEST_FILE).read_bytes())
         )
-    except (OSError, CheckpointError):
+    except CheckpointError:
+        return False
+    except OSError as error:
+        if is_store_failure(folder, error):
+            raise unreadable(folder, error, STORE_REMEDY) from error
         return False
 
 
-def parse_manifest(folder: Path, data: bytes) -> dict[str, Any]:
+def is_store_failure(path: Path | Url, error: OSError) -> bool:
+    """Such an error says nothing about what the bucket holds."""
+    return isinstance(path, Url) and not isinstance(error, FileNotFoundError)
+
+
+def unreadable(path: Path | Url, error: OSError, remedy: str) -> CheckpointError:
+    remedy = STORE_REMEDY if is_store_failure(path, error) else remedy
+    return CheckpointError(f"cannot read {path}: {error.strerror}; {remedy}")
+
+
+def parse_manifest(folder: Path | Url, data: bytes) -> dict[str, Any]:
     """Unchecked."""
     path = folder / MANIFEST_FILE
     try:
@@ -120,7 +148,7 @@ def parse_manifest(folder: Path, data: bytes) -> dict[str, Any]:
     return content
 
 
-def decode_manifest(folder: Path, data: bytes) -> Manifest:
+def decode_manifest(folder: Path | Url, data: bytes) -> Manifest:
     path, content = folder / MANIFEST_FILE, parse_manifest(folder, data)
     if content.get("version") not in (WHOLE_FORMAT, CHAIN_FORMAT):
         raise CheckpointError(
@@ -139,7 +167,7 @@ def decode_manifest(folder: Path, data: bytes) -> Manifest:
     return manifest
 
 
-def damaged(path: Path, cause: object) -> CheckpointError:
+def damaged(path: Path | Url, cause: object) -> CheckpointError:
     return CheckpointError(f"{path} is damaged: {cause}; restore it, or export the model again")
 
 

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ....core.urls import Url
 from ....store.contents import ROW_DTYPES
 from ....store.embedded import EmbeddedTable
 from ....store.local.row_access import reserve_for
@@ -113,7 +114,8 @@ def read_tables(
 ) -> dict[int, LoadedTable]:
     """These tables, with all deltas applied. Only mapped ones may go without `verify`."""
     manifest, indexes = export.manifest, {}
-    if manifest.index:
+    # On a disk a damaged index is reported even if it is not needed, since checking it is cheap.
+    if manifest.index and (mmap or isinstance(export.folder, Path)):
         with _blaming(export.folder / manifest.index):
             indexes = tensor_bytes.decode([export.map(manifest.index, verify=verify)])
     tables: dict[int, LoadedTable] = {}
@@ -185,13 +187,13 @@ def prepare_change(table: LoadedTable, deltas: list[StoredRows]) -> Callable[[],
 
 def describe_table(export: Export, name: str) -> dict[str, Any]:
     with _blaming(export.folder / name):
-        options, stored = read_table_file(export.map(name, verify=False))
+        options, stored = read_table_file(export.outline(name))
     return {"dim": options.dim, "dtype": dtype_of(stored.rows), "rows": len(stored.ids)}
 
 
 def count_changes(export: Export, name: str) -> dict[str, int]:
     with _blaming(export.folder / name):
-        parts = tensor_bytes.unnest(tensor_bytes.decode([export.map(name, verify=False)])).values()
+        parts = tensor_bytes.unnest(tensor_bytes.decode([export.outline(name)])).values()
         return {
             "rows": sum(each["ids"].size for each in parts),
             "erased": sum(each.get("erased", NO_IDS).size for each in parts),
@@ -199,7 +201,7 @@ def count_changes(export: Export, name: str) -> dict[str, int]:
 
 
 @contextmanager
-def _blaming(path: Path) -> Iterator[None]:
+def _blaming(path: Path | Url) -> Iterator[None]:
     """For a file that matches its checksum, and still is not what it should be."""
     try:
         yield

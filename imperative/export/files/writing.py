@@ -2,20 +2,23 @@
 
 import tempfile
 from collections.abc import Hashable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 import msgspec
 
 from ....core.process.locks import locked
+from ....core.urls import Url
 from ....graph.graph import Graph
 from ....store.backend import TableBackend
 from ....store.mapped.layer import build_index
 from ....store.transfer.copier import KnownMarks, Marks, copy_out
 from ....store.transfer.sorted_rows import ChangesUnknownError, SortedRows
+from .folder import Export, sizes_and_times
 from .manifest import Manifest, chain_suffix
 from .publishing import adding_files, exporting_to, replacing_folder
 from .tables import write_arrays, write_table
+from .uploading import uploading
 
 Tables = Mapping[str, TableBackend]  # by their keys in the graph
 
@@ -24,7 +27,7 @@ _exported_marks = KnownMarks()
 
 
 def write_version(
-    folder: Path,
+    folder: Path | Url,
     manifest: Manifest,
     graph: Graph,
     tables: Tables,
@@ -34,7 +37,6 @@ def write_version(
     """`manifest` has the layouts and the tables' names."""
     with exporting_to(folder, incremental) as export:
         earlier = export.manifest if export else None
-        manifest.number = earlier.number + 1 if earlier else 1
         known, marks = earlier and _identity(folder, earlier, dtype), None
         if incremental and earlier and _can_extend(earlier, manifest):
             since = _exported_marks.of(tables, known)
@@ -44,14 +46,8 @@ def write_version(
                         folder, earlier, manifest, graph, tables, since, dtype
                     )
         if marks is None:
-            suffix = chain_suffix(manifest.number) if incremental else ""
-            manifest.graph = f"graph{suffix}.msgpack"
-            manifest.retired = list(earlier.files) if earlier and incremental else []
-            with (
-                adding_files(folder, manifest, suffix)
-                if incremental
-                else replacing_folder(folder, manifest)
-            ) as target:
+            with new_base(folder, export, manifest, incremental) as (target, suffix):
+                manifest.graph = f"graph{suffix}.msgpack"
                 graph.save(target / manifest.graph)
                 marks = _write_base(target, manifest, suffix, tables, dtype)
         _exported_marks.forget(known)
@@ -60,14 +56,35 @@ def write_version(
                 _exported_marks.remember(table, key, identity, marks[key])
 
 
-def _identity(folder: Path, manifest: Manifest, dtype: str | None) -> Hashable:
+@contextmanager
+def new_base(
+    folder: Path | Url, earlier: Export | None, manifest: Manifest, incremental: bool
+) -> Iterator[tuple[Path, str]]:
+    """Yield where to write its files, and their names' suffix. Then publish them."""
+    manifest.number = earlier.manifest.number + 1 if earlier else 1
+    if isinstance(folder, Path) and not incremental:
+        with replacing_folder(folder, manifest) as draft:
+            yield draft, ""
+        return
+    manifest.retired = list(earlier.manifest.files) if earlier else []
+    suffix = chain_suffix(manifest.number)
+    with _adding(folder, manifest, suffix) as target:
+        yield target, suffix
+
+
+def _adding(folder: Path | Url, manifest: Manifest, suffix: str) -> AbstractContextManager[Path]:
+    if isinstance(folder, Url):
+        return uploading(folder, manifest)
+    return adding_files(folder, manifest, suffix)
+
+
+def _identity(folder: Path | Url, manifest: Manifest, dtype: str | None) -> Hashable:
     """It changes if a file is lost or touched, so that a damaged chain ends with a new base."""
     try:
-        found = [(folder / name).stat() for name in manifest.files]
+        found = sizes_and_times(folder, manifest.files)
     except OSError:
         return None
-    times = tuple((each.st_size, each.st_mtime_ns) for each in found)
-    return dtype, tuple(manifest.files.values()), times
+    return dtype, tuple(manifest.files.values()), tuple(found.values())
 
 
 def _can_extend(earlier: Manifest, manifest: Manifest) -> bool:
@@ -114,7 +131,7 @@ def _write_base(
 
 
 def _add_delta(
-    folder: Path,
+    folder: Path | Url,
     earlier: Manifest,
     wanted: Manifest,
     graph: Graph,
@@ -122,9 +139,10 @@ def _add_delta(
     since: Mapping[str, Marks],
     dtype: str | None,
 ) -> tuple[Manifest, dict[str, Marks]]:
-    suffix = chain_suffix(wanted.number)
+    suffix = chain_suffix(earlier.number + 1)
     manifest = msgspec.structs.replace(
         wanted,
+        number=earlier.number + 1,
         tables=earlier.tables,
         files={name: each for name, each in earlier.files.items() if name != earlier.graph},
         graph=f"graph{suffix}.msgpack",
@@ -132,10 +150,10 @@ def _add_delta(
         deltas=[*earlier.deltas, f"delta{suffix}.safetensors"],
         retired=[*(e for e in earlier.retired if not e.startswith("graph")), earlier.graph],
     )
-    with adding_files(folder, manifest, suffix):
-        graph.save(folder / manifest.graph)
-        with copied_rows(tables, folder, since) as (rows, marks):
+    with _adding(folder, manifest, suffix) as target:
+        graph.save(target / manifest.graph)
+        with copied_rows(tables, target, since) as (rows, marks):
             streams = {f"{n}/": rows.stream(each.key) for n, each in enumerate(manifest.tables)}
             changed = {name: e for name, e in streams.items() if len(e.ids) or len(e.erased)}
-            write_arrays(folder / manifest.deltas[-1], {}, changed, dtype)
+            write_arrays(target / manifest.deltas[-1], {}, changed, dtype)
     return manifest, marks

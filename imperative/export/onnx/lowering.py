@@ -26,7 +26,7 @@ from ....core.trait import Values, op_trait, trait_of
 from ....graph.ir import Node, Program
 from .builder import Builder, Value
 from .repairs import repaired
-from .rows import DATA_FILE, LARGEST_INLINE_BYTES, Rows
+from .rows import LARGEST_INLINE_BYTES, Rows
 
 OPSET, _STUBS = 18, "sparseloom"
 
@@ -219,7 +219,7 @@ def lower(program: Program, example: Sequence[torch.Tensor], rows: Rows) -> Mode
     converted = _through_torch(program, example, lowering)
     for name, value in converted.graph.initializers.items():
         if (tensor := value.const_value).nbytes > LARGEST_INLINE_BYTES:
-            where = DATA_FILE, rows.append(tensor.tobytes()), tensor.nbytes
+            where = rows.file_name, rows.append(tensor.tobytes()), tensor.nbytes
             value.const_value = ir.ExternalTensor(
                 *where, tensor.dtype, shape=tensor.shape, name=name
             )

@@ -6,6 +6,7 @@ them. A table's rows are sorted by id. Its index lists the ids again, by the top
 """
 
 import random
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO, NamedTuple
@@ -24,12 +25,10 @@ from ....store.options import TableOptions
 from ....store.protocol.messages import frame
 from ....store.transfer.sorted_rows import SortedRows
 from ...table import Table, table_for
-from ..files.manifest import ONNX_FILE
 from ..files.tables import as_stored
 from .builder import FLOAT, INT32, INT64, Builder, Value
 from .initial import initial_rows, rounded, shift_right
 
-DATA_FILE = f"{ONNX_FILE}.data"
 # onnxruntime may merge a small tensor with one that gives a shape, which cannot be external.
 LARGEST_INLINE_BYTES = 1024
 _ROW_TYPES = {
@@ -88,7 +87,7 @@ def _index(ids: Words) -> tuple[int, int, NDArray[np.uint32], NDArray[np.uint32]
 
 class Rows:
     def __init__(self, g: Builder, file: BinaryIO) -> None:
-        self.g, self._file = g, file
+        self.g, self._file, self.file_name = g, file, os.path.basename(file.name)
         # Over the file's own rows, so that they tell exactly what the ONNX model must answer.
         self.tables: dict[str, Table] = {}
         self._places: dict[TableHandle, Place] = {}
@@ -107,7 +106,8 @@ class Rows:
             tensor.raw_data = self._file.read(length)
         else:
             tensor.data_location = TensorProto.EXTERNAL
-            for key, value in {"location": DATA_FILE, "offset": offset, "length": length}.items():
+            place = {"location": self.file_name, "offset": offset, "length": length}
+            for key, value in place.items():
                 tensor.external_data.add(key=key, value=str(value))
         return self.g.initializer(tensor)
 

@@ -6,22 +6,23 @@ from pathlib import Path
 import torch
 
 from ....core.errors import InvalidArgumentError
+from ....core.urls import Url
 from ....graph.graph import Graph
 from ...table import Table
-from ..files.manifest import GRAPH_FILE, ONNX_FILE, Manifest
-from ..files.publishing import exporting_to, replacing_folder
-from ..files.writing import copied_rows
+from ..files.manifest import GRAPH_FILE, Manifest
+from ..files.publishing import exporting_to
+from ..files.writing import copied_rows, new_base
 from ..forward import Forward
 from . import rules  # noqa: F401
 from .builder import Builder
 from .checking import check_file
 from .interface import ports_of, require_open_sizes, with_interface
 from .lowering import lower, require_rules
-from .rows import DATA_FILE, Rows
+from .rows import Rows
 
 
 def write_onnx(
-    folder: Path,
+    folder: Path | Url,
     model: torch.nn.Module,
     forward: Forward,
     tables: Mapping[str, Table],
@@ -33,10 +34,14 @@ def write_onnx(
         raise InvalidArgumentError("an ONNX model must take a tensor or more, and give one or more")
     ports = ports_of(model, forward.arguments, forward.result)
     backends = {key: table._handle.settled() for key, table in tables.items()}
-    manifest = Manifest(forward.arguments, forward.result, [], graph=ONNX_FILE)
-    with exporting_to(folder, False) as earlier, replacing_folder(folder, manifest) as draft:
-        manifest.number = earlier.manifest.number + 1 if earlier else 1
-        with (draft / DATA_FILE).open("xb+") as file:
+    manifest = Manifest(forward.arguments, forward.result, [])
+    with (
+        exporting_to(folder, False) as earlier,
+        new_base(folder, earlier, manifest, False) as (draft, suffix),
+    ):
+        manifest.graph = f"model{suffix}.onnx"
+        path = draft / manifest.graph
+        with (draft / f"{path.name}.data").open("xb+") as file:
             rows = Rows(Builder(), file)
             rows.append(b"\0")  # an empty file cannot be mapped
             forward.graph.save(draft / GRAPH_FILE)
@@ -47,5 +52,5 @@ def write_onnx(
             (draft / GRAPH_FILE).unlink()
             inner = lower(graph._program, list(forward.example.values()), rows)
         require_open_sizes(inner, graph._program, ports)
-        (draft / ONNX_FILE).write_bytes(with_interface(inner, rows.g, ports).SerializeToString())
-        check_file(draft / ONNX_FILE, graph, forward.example, ports)
+        path.write_bytes(with_interface(inner, rows.g, ports).SerializeToString())
+        check_file(path, graph, forward.example, ports)

@@ -1,5 +1,6 @@
 """Holds a folder's version, and moves to the newest: on request, or in a thread."""
 
+import errno
 import logging
 import os
 import threading
@@ -13,6 +14,7 @@ from ....core.errors import InvalidArgumentError, SparseloomError
 from ....core.memory.headroom import reports_out_of_memory
 from ....core.process.cores import give_way
 from ....core.process.locks import fork_safe_lock
+from ....core.urls import Url
 from ..files.folder import read_newest
 from .gate import Gate
 from .version import Version
@@ -20,12 +22,13 @@ from .version import Version
 _log = logging.getLogger("sparseloom.serving")
 # After a failure the thread rests so many times as long, since a damaged base is slow to find out.
 _REST_AFTER_FAILURE = 10
+_LONGEST_REST_AFTER_OUTAGE = 30
 
 
 class Follower:
     version: Version
 
-    def __init__(self, path: Path, mmap: bool, verify: bool) -> None:
+    def __init__(self, path: Path | Url, mmap: bool, verify: bool) -> None:
         # Links are followed anew each time, so a new version may come by pointing one elsewhere.
         self.path, self._options = path.absolute(), (mmap, verify)
         self.gate, self.lock = Gate(), fork_safe_lock()
@@ -40,7 +43,7 @@ class Follower:
 
     @reports_out_of_memory
     def _read(self, earlier: Version | None) -> Version | None:
-        known = earlier.export.data if earlier else None
+        known = earlier.export if earlier else None
         # A call outside inference mode could not write to a buffer that was made in it.
         with torch.inference_mode(False):
             return read_newest(self.path, lambda new: Version(new, earlier, *self._options), known)
@@ -109,6 +112,11 @@ def _follow(reference: "weakref.ref[Follower]", period: float, stopped: threadin
             rest, reported = period, None
         except Exception as error:
             rest = max(period, _REST_AFTER_FAILURE * (time.monotonic() - started))
+            if isinstance(error.__cause__, OSError):
+                if error.__cause__.errno == errno.ESHUTDOWN:  # Python is exiting
+                    return
+                # A store's timeouts are long, but cost nothing.
+                rest = max(period, min(rest, _LONGEST_REST_AFTER_OUTAGE))
             if reported != (reported := str(error)):
                 number = follower.version.export.manifest.number
                 _log.warning("staying at version %d of %s: %s", number, follower.path, reported)

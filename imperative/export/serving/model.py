@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from ....core.checks import check_folder, check_seconds
+from ....core.checks import check_location, check_seconds
 from ....core.dispatch import chosen_interpreter
 from ....core.errors import InvalidArgumentError
 from ....core.torch_private.compiler import hidden_from_compile
@@ -128,9 +128,10 @@ def load_model(
     """Load an exported model. Its source is not needed, and nothing is unpickled.
 
     Args:
-        path: A folder that `export` wrote. It may get a new version during the call.
+        path: A folder or URL that `export` wrote. It may get a new version during the call.
         mmap: Read the rows in their files, which processes then share, in place of private copies.
-            Of those files only the sizes, headers and last bytes are checked.
+            Of those files only the sizes, headers and last bytes are checked. From a URL they are
+            downloaded to the temporary folder and checked whole, and only forks share them.
         follow: Refresh in the background, every so many seconds. A failure is logged, and kept as
             `refresh_error`.
         verify: Check every byte of mapped files too, now and at each new base.
@@ -139,7 +140,7 @@ def load_model(
         The model.
 
     Raises:
-        CheckpointError: A file is missing, damaged or of a newer format.
+        CheckpointError: A file is missing, damaged or of a newer format, or the store fails.
         InvalidArgumentError: The model uses an op whose module has not been imported.
 
     Example:
@@ -152,6 +153,6 @@ def load_model(
         (True, 2, tensor([[1., 2.]]))
     """
     period = None if follow is None else check_seconds("follow", follow)
-    follower = Follower(check_folder("an export's path", path), bool(mmap), bool(verify))
+    follower = Follower(check_location("an export's path", path), bool(mmap), bool(verify))
     follower.follow(period)
     return ExportedModel(follower)

@@ -21,7 +21,7 @@ from ....graph.ir import Program
 from ....store.handles import TableHandle
 from ...table import Table, table_for
 from ..files.folder import Export
-from ..files.manifest import MANIFEST_FILE, ONNX_FILE, damaged
+from ..files.manifest import MANIFEST_FILE, damaged
 from ..files.tables import LoadedTable, prepare_deltas, read_tables
 from ..nesting import assemble, take_apart
 
@@ -81,13 +81,13 @@ class Version:
 
     def __init__(self, export: Export, earlier: "Version | None", mmap: bool, verify: bool) -> None:
         self.export, manifest = export, export.manifest
-        if manifest.graph == ONNX_FILE:
+        if manifest.is_onnx:
             raise CheckpointError(
-                f"{export.folder} holds an ONNX model; run {ONNX_FILE} in onnxruntime, or export "
-                "the model without format='onnx'"
+                f"{export.folder} holds an ONNX model; run {manifest.graph} in onnxruntime, or "
+                "export the model without format='onnx'"
             )
         # First, since a later version soon takes its file away.
-        path = export.folder / manifest.graph
+        path = str(export.folder / manifest.graph)
         contents = read_contents(path, export.read(manifest.graph))
         self._description = contents.description
         if earlier is not None and not earlier._leads_to(export):
