@@ -91,10 +91,11 @@ class Bucket:
         self.rules.append(rule := Rule(kind, key, None, skip, times, after))
         return rule
 
-    def keys(self):
+    def keys(self, containing=""):
         """Of all objects, without the empty ones that stand for folders."""
         listing = self._server.ask("GET", f"/{self.name}?list-type=2")[2].decode()
-        return [key for key in re.findall("<Key>(.*?)</Key>", listing) if key[-1] != "/"]
+        found = re.findall("<Key>(.*?)</Key>", listing)
+        return [key for key in found if containing in key and key[-1] != "/"]
 
     def get(self, key):
         status, _, content = self._server.ask("GET", f"/{self.name}/{key}")

@@ -104,8 +104,9 @@ def read_manifest_bytes(folder: Path | Url) -> bytes:
     try:
         return (folder / MANIFEST_FILE).read_bytes()
     except OSError as error:
-        inside = next(folder.glob("[!.]*/graph*.msgpack"), None) if isinstance(folder, Path) else ""
-        remedy = NO_EXPORT_REMEDY + (f", such as {inside.parent}" if inside else "")
+        remedy = NO_EXPORT_REMEDY
+        if isinstance(folder, Path) and (inside := next(folder.glob("[!.]*/graph*.msgpack"), None)):
+            remedy += f", such as {inside.parent}"
         raise unreadable(folder / MANIFEST_FILE, error, remedy) from error
 
 

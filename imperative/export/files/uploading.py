@@ -17,7 +17,14 @@ from pathlib import Path
 
 from ....core.errors import CheckpointError
 from ....core.urls import Url
-from .manifest import CHAIN_FORMAT, MANIFEST_FILE, Manifest, decode_manifest, encode_manifest, number_in
+from .manifest import (
+    CHAIN_FORMAT,
+    MANIFEST_FILE,
+    Manifest,
+    decode_manifest,
+    encode_manifest,
+    number_in,
+)
 from .publishing import check_replaceable, present_manifest, summaries
 
 _DRAFT_PREFIX = "sparseloom-upload-"

@@ -5,8 +5,8 @@ them. A table's rows are sorted by id. Its index lists the ids again, by the top
 `id * multiplier`, so a lookup compares a short window of them from where the id's bucket starts.
 """
 
-import random
 import os
+import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO, NamedTuple

@@ -5,12 +5,9 @@ import json
 import os
 import re
 import resource
-import shutil
-import signal
 import subprocess
 import sys
 import tempfile
-import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -22,8 +19,7 @@ from servers import eventually
 
 import sparseloom as sl
 from sparseloom.cli.commands.inspect import inspect_path
-from sparseloom.core import urls
-from sparseloom.imperative.export.files import folder, uploading
+from sparseloom.imperative.export.files import uploading
 
 both_ways = pytest.mark.parametrize("mmap", [False, True])
 both_kinds = pytest.mark.parametrize("incremental", [False, True])
@@ -48,12 +44,12 @@ def manifest_in(bucket):
 def left_overs(bucket):
     manifest = manifest_in(bucket)
     listed = {"manifest.json", *manifest["files"], *manifest.get("retired", ())}
-    return {key.removeprefix("ranker/") for key in bucket.keys()} - listed
+    return {key.removeprefix("ranker/") for key in bucket.keys("ranker/")} - listed
 
 
 def download(bucket, path):
     path.mkdir()
-    for key in bucket.keys():
+    for key in bucket.keys("ranker/"):
         (path / Path(key).name).write_bytes(bucket.get(key))
     return path
 
@@ -75,7 +71,7 @@ def test_a_follower_gets_bases_and_deltas_through_paged_listings(bucket, url, sc
         assert_equal(loaded(IDS), expected)
         lengths.append(len(manifest_in(bucket).get("deltas", ())))
     assert lengths == [1, 2, 0, 0, 1]
-    assert not left_overs(bucket) and sum("table-" in key for key in bucket.keys()) == 4
+    assert not left_overs(bucket) and len(bucket.keys("table-")) == 4
     item = model.features.tables["item"]
     assert_equal(sl.read_table(url, "features.tables.item").items(), item.items())
     assert os.listdir(scratch) == []
@@ -172,9 +168,6 @@ def test_what_a_killed_exporter_leaves_is_removed(bucket, url, scratch):
                 model.publish(f"{url}-2")  # must leave a live exporter's draft alone
             finally:
                 exporter.kill()
-    for key in bucket.keys():
-        if key.startswith("ranker-2"):
-            bucket.delete(key)
     assert left_overs(bucket) and list(scratch.glob("sparseloom-upload-*/table-*"))
     assert_serves(url, first)
     for _ in range(2):
@@ -262,12 +255,15 @@ def test_damage_is_found_in_a_download_and_by_inspect(bucket, url, tmp_path, cap
         inspect_path(place, True, None)
         described.append(re.sub('"written".*', "", capsys.readouterr().out))
     assert described[0] == described[1] and '"rows": 300' in described[0]
-    (key,) = (each for each in bucket.keys() if "table-1" in each)
+    (key,) = bucket.keys("table-1")
     content = bytearray(bucket.get(key))
     content[5000] ^= 1
     bucket.put(key, content)
     inspect_path(url, True, None)  # it downloads only the ends
-    for call in (lambda: inspect_path(url, True, None, True), lambda: sl.load_model(url, mmap=True)):
+    for call in (
+        lambda: inspect_path(url, True, None, True),
+        lambda: sl.load_model(url, mmap=True),
+    ):
         with pytest.raises(sl.CheckpointError, match=f"{key} is damaged"):
             call()
     bucket.delete(key)
