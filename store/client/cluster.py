@@ -19,6 +19,7 @@ from ...core.errors import InvalidArgumentError, SparseloomError
 from ...core.limits import MAX_SHARDS
 from ...core.logs import follow_log_variable
 from ...core.native.arrays import Floats, Words
+from ..checkpoints.background import wait_for_saves
 from ..lookups import new_floats
 from ..protocol.exchange import Exchange, Message, Shard, ask_all
 from ..protocol.messages import array_in
@@ -61,6 +62,8 @@ class Cluster:
         _log.info("connected to the tables at %s", ",".join(each.address for each in self.shards))
 
     def close(self) -> None:
+        for shard in self.shards:
+            wait_for_saves(shard)
         if self.region is not None:
             self.region.close()
             self.region = None
