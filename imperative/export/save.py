@@ -47,7 +47,7 @@ def export(
             table, or communicates. Or it cannot be converted to ONNX.
         MissingRuleError: An op has no rule for ONNX.
         InvalidArgumentError: An argument is unsuitable, or `path` holds other files.
-        CheckpointError: The folder cannot be written, or the tables change too fast to copy.
+        CheckpointError: The folder cannot be written, or the tables cannot be read at one step.
 
     Example:
         >>> model = torch.nn.Sequential(sl.EmbeddingBag(4), torch.nn.Linear(4, 1))

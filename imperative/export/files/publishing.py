@@ -111,7 +111,7 @@ def _turn_in(folder: Path, incremental: bool) -> AbstractContextManager[None]:
 
 
 def _unwritable(folder: Path | Url, error: OSError) -> CheckpointError:
-    cause = f"{error.strerror}; {STORE_REMEDY}" if isinstance(folder, Url) else error
+    cause = f"{error.strerror}; {STORE_REMEDY}" if "://" in str(error.filename) else error
     return CheckpointError(f"cannot write the export {folder}: {cause}")
 
 

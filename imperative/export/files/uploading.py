@@ -15,7 +15,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-from ....core.errors import CheckpointError
+from ....core.errors import CheckpointError, SparseloomError
 from ....core.urls import Url
 from .manifest import (
     CHAIN_FORMAT,
@@ -97,7 +97,7 @@ def _local_draft() -> Iterator[Path]:
         with tempfile.TemporaryDirectory(prefix=_DRAFT_PREFIX) as name, _locked(Path(name)):
             yield Path(name)
     except OSError as error:
-        if "://" in str(error.filename):
+        if isinstance(error, SparseloomError) or "://" in str(error.filename):
             raise
         raise CheckpointError(
             f"cannot write an export's files to {parent}, where they wait for their upload: "

@@ -353,7 +353,7 @@ def test_an_update_while_the_files_are_written_reaches_none(model, tmp_path, mon
     assert not torch.allclose(model.eval()(*arguments), expected)
 
 
-def test_rows_that_never_hold_still_are_refused(tmp_path, monkeypatch):
+def test_rows_that_never_hold_still_are_exported_as_of_one_step(tmp_path, monkeypatch):
     model, add = sl.EmbeddingBag(4), SortedRows.add
 
     def add_then_update(*given):
@@ -361,13 +361,12 @@ def test_rows_that_never_hold_still_are_refused(tmp_path, monkeypatch):
         model.table.update(torch.arange(100), torch.ones(100, 4))
 
     model.table.put(torch.arange(100), torch.ones(100, 4))
-    # So that no reply can hold the changes of one round.
-    monkeypatch.setattr(copier, "MOST_INLINE_BYTES", 1024)
     monkeypatch.setattr(SortedRows, "piece_bytes", 1024)
     monkeypatch.setattr(SortedRows, "add", add_then_update)
-    with pytest.raises(sl.CheckpointError, match="keep changing"):
-        sl.export(model, torch.tensor([[1], [2]]), tmp_path)
-    assert list(tmp_path.iterdir()) == []
+    sl.export(model, torch.tensor([[1], [2]]), tmp_path)
+    (table,) = sl.load_model(tmp_path).tables.values()
+    assert table.items()[1].tolist() == [[1.0] * 4] * 100
+    assert (model.table.items()[1] != 1).all()
 
 
 def export_on_rank_1(folder):

@@ -19,7 +19,7 @@ from servers import eventually
 
 import sparseloom as sl
 from sparseloom.cli.commands.inspect import inspect_path
-from sparseloom.imperative.export.files import uploading
+from sparseloom.imperative.export.files import uploading, writing
 
 both_ways = pytest.mark.parametrize("mmap", [False, True])
 both_kinds = pytest.mark.parametrize("incremental", [False, True])
@@ -35,6 +35,10 @@ def scratch(tmp_path, monkeypatch):
     (path := tmp_path / "scratch").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(path))
     return path
+
+
+def drafts_in(scratch):
+    return [name for name in os.listdir(scratch) if not name.startswith("torchinductor")]
 
 
 def manifest_in(bucket):
@@ -74,7 +78,7 @@ def test_a_follower_gets_bases_and_deltas_through_paged_listings(bucket, url, sc
     assert not left_overs(bucket) and len(bucket.keys("table-")) == 4
     item = model.features.tables["item"]
     assert_equal(sl.read_table(url, "features.tables.item").items(), item.items())
-    assert os.listdir(scratch) == []
+    assert not drafts_in(scratch)
 
 
 def test_a_poll_is_one_request_and_a_refresh_downloads_what_is_new(bucket, url):
@@ -110,7 +114,7 @@ def test_a_failed_upload_leaves_the_last_version(bucket, url, scratch, name, inc
     loaded, before = sl.load_model(url), bucket.keys()
     with bucket.fail("put", name), pytest.raises(sl.CheckpointError, match="ACCESS_DENIED"):
         model.change().publish(url, incremental)
-    assert os.listdir(scratch) == [] and (name == "manifest" or bucket.keys() == before)
+    assert not drafts_in(scratch) and (name == "manifest" or bucket.keys() == before)
     assert_serves(url, first, loaded)
     for _ in range(2):
         assert_serves(url, model.change().publish(url), loaded)
@@ -172,7 +176,7 @@ def test_what_a_killed_exporter_leaves_is_removed(bucket, url, scratch):
     assert_serves(url, first)
     for _ in range(2):
         expected = model.change().publish(url)
-    assert not left_overs(bucket) and not list(scratch.glob("sparseloom-*"))
+    assert not left_overs(bucket) and not drafts_in(scratch)
     assert_serves(url, expected)
 
 
@@ -286,6 +290,15 @@ def test_mistakes_are_named_without_the_keys(bucket, url, tmp_path, monkeypatch)
             call()
         assert "hush" not in str(caught.value)
     assert bucket.keys() == ["ranker/notes/a.txt"] and os.listdir() == ["scratch"]
+
+
+def test_a_tables_own_failure_is_not_blamed_on_the_store(url, monkeypatch):
+    def fail(*_):
+        raise sl.DiskError("its rows cannot be read")
+
+    monkeypatch.setattr(writing, "write_table", fail)
+    with pytest.raises(sl.CheckpointError, match="ranker: its rows cannot be read$"):
+        Scorer().publish(url)
 
 
 def test_a_full_temporary_folder_is_named(url, scratch):
