@@ -16,7 +16,6 @@ from sparseloom.core import files as folder_swap
 from sparseloom.imperative.export import batch_sizes
 from sparseloom.imperative.export.files import tables as export_tables
 from sparseloom.imperative.export.files import writing
-from sparseloom.store.transfer import copier
 from sparseloom.store.transfer.sorted_rows import SortedRows
 
 KEPT_EXPORT = Path(__file__).parents[2] / "formats" / "export_version_1"
