@@ -57,6 +57,7 @@ def _attempt(task_file: Path, ranks: int) -> SparseloomError | None:
             prefix_output=False,  # rank 0's progress bar needs the terminal itself
             search_path=list(map(str, sys.path)),
             stop_seconds=_SAVING_SECONDS,
+            quiet=True,
         )
     except SparseloomError as error:
         # The first paragraph names the cause. The traceback below it helps only with a bug.

@@ -26,7 +26,14 @@ from ...core.text import name_ranks
 from .. import shared_memory
 from ..blocking import within
 from ..environment import GROUP_VARIABLE, job_key
-from ..hosts import address_towards, format_address, host_identity, is_loopback, resolve
+from ..hosts import (
+    address_towards,
+    format_address,
+    host_identity,
+    is_loopback,
+    parse_address,
+    resolve,
+)
 from ..kernels.counters import SUPPORTED
 from ..rpc.server_process import ServerProcess, start_server
 from ..rpc.wire import TOKEN_VARIABLE
@@ -181,9 +188,8 @@ def _share_server(
             token = shared_memory.take(socket_name, "rank 0", check)[0].decode()
         return Server(format_address(host, int(port)), token, store)
     secret = token or secrets.token_hex(32)
-    bound = host if master is None else "::" if ":" in host else "0.0.0.0"
-    server = start_server("comm.group.server", host=bound, token=secret)
-    port = server.address.rpartition(":")[2]
+    server, address = start_group_server(master, secret)
+    port = address.rpartition(":")[2]
     if token:
         store.set(key, port)
     else:
@@ -192,7 +198,14 @@ def _share_server(
         with listener:
             store.set(key, f"{port} {socket_name}")
             shared_memory.hand_out(listener, size - 1, secret.encode(), [], check)
-    return Server(format_address(host, int(port)), secret, store, server)
+    return Server(address, secret, store, server)
+
+
+def start_group_server(master: str | None, token: str) -> tuple[ServerProcess, str]:
+    """The server and its address. `master` is this host's name, if other hosts must reach it."""
+    bound = _LOOPBACK if master is None else "::" if ":" in master else "0.0.0.0"
+    server = start_server("comm.group.server", host=bound, token=token)
+    return server, format_address(master or _LOOPBACK, parse_address(server.address)[1])
 
 
 def _check_deadline(deadline: float) -> None:

@@ -1,21 +1,26 @@
 """Supervises a host's ranks: keeps the cause of a failure, and leaves no process behind."""
 
 import contextlib
+import os
 import signal
 import sys
+import time
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 from torch.distributed.elastic.agent.server.api import WorkerSpec, WorkerState
-from torch.distributed.elastic.rendezvous import RendezvousError
 
-from ...core.errors import PeerLostError
+from ...core.errors import AuthenticationError, PeerLostError, SparseloomError
 from ...core.torch_private.elastic_agent import HookedAgent
-from ..blocking import interruptibly
+from ..environment import ATTEMPT_VARIABLE, GROUP_VARIABLE
+from ..group.messages import SERVICE_NAME
+from ..hosts import is_loopback
+from ..rpc.connection import Connection
 from . import worker
 from .attempt import Attempt, RankOptions
-from .failures import Failure, cause_first, job_error, lost_host
-from .liveness import StoreMonitor
+from .failures import Failure, cause_first, job_error, lost_host, unfit_host
+from .liveness import HEARTBEAT_SECONDS, LOST_SECONDS
+from .meeting import BrokenMeeting, Meeting
 from .round import Round
 from .workspace import Workspace
 
@@ -29,33 +34,23 @@ class Agent(HookedAgent):
         spec: WorkerSpec,
         options: RankOptions,
         workspace: Workspace,
-        store_monitor: StoreMonitor,
         restore_signal_handlers: Callable[[], None],
     ) -> None:
         super().__init__(spec)
         self.attempt = Attempt(options, workspace.folder)
-        self._options, self._workspace, self._store_monitor = options, workspace, store_monitor
+        self._options, self._workspace = options, workspace
         self._restore_signal_handlers = restore_signal_handlers
         self._program = spec.args
         self._round: Round | None = None
-        handler = spec.rdzv_handler
-        self._is_static = handler.get_backend() == "static"
-        if not options.one_host and not self._is_static:
-            # The agent asks on its own thread, where a lost store would stop it for ever.
-            count = partial(self._count_waiting_hosts, handler.num_nodes_waiting)
-            handler.num_nodes_waiting = count  # type: ignore[method-assign]
+        self._meeting = spec.rdzv_handler if isinstance(spec.rdzv_handler, Meeting) else None
+        if self._meeting:
+            self._meeting.admits_hosts = lambda: bool(self._round and not self._round.has_outcome)
 
     def meet_hosts(self, rendezvous: Callable[[], None]) -> None:
-        monitor, group = self._store_monitor, self.get_worker_group()
-        monitor.begin_round()
-        interruptibly(rendezvous, monitor.check)
-        if not self._options.one_host:
-            store, host, hosts = group.store, group.group_rank, group.group_world_size
-            assert store is not None and host is not None and hosts is not None
-            number = monitor.rounds if self._is_static else 0
-            begin = partial(Round, store, monitor, number, host, hosts)
-            self._round = interruptibly(begin, monitor.check)
-            self.attempt.name = self._round.name
+        if self._meeting:
+            self._meeting.hold(partial(self._begin_round, self._meeting, rendezvous))
+        else:
+            rendezvous()
 
     def worker_arguments(self) -> list[str]:
         return ["-u", "-P", worker.__file__, str(self.attempt.folder), *self._program]
@@ -72,18 +67,19 @@ class Agent(HookedAgent):
         self.attempt.observe(statuses)
         self._workspace.forget_empty_groups()
         running, failures = None in statuses.values(), self.attempt.failures
-        if failure := self._failure_elsewhere():
-            failures.setdefault(failure.rank, failure)
+        self._note_failure_elsewhere()
         if failures and (not running or self.attempt.is_grace_period_over()):
             if self._round:
                 self._round.announce_failure(cause_first(failures.values())[0])
-            if self._store_monitor.loss():
+            if any(failure.final for failure in failures.values()):
                 self.forbid_restarts()
             return WorkerState.FAILED
         if self._round and not running:
             self._round.announce_success()
         if running or (self._round and not self._round.is_over):
             return WorkerState.HEALTHY
+        if self._round:
+            self.attempt.release_group_server()
         return WorkerState.SUCCEEDED
 
     def stop_workers(self, number: signal.Signals) -> None:
@@ -96,28 +92,69 @@ class Agent(HookedAgent):
             self.attempt.close()
             if self._round:
                 self._round.close()
+                self._note_failure_elsewhere()
+                self._round = None
 
-    def on_restart(self, restarts_used: int) -> None:
-        if self.attempt.failures:
-            print(
-                f"{job_error(self.attempt.failures.values())}\n\nrestarting the ranks "
-                f"({restarts_used} of {self.get_worker_group().spec.max_restarts})",
-                file=sys.stderr,
-            )
+    def on_restart(self) -> None:
+        if failures := cause_first(self.attempt.failures.values()):
+            count = f"{self.restarts_used} of {self.get_worker_group().spec.max_restarts}"
+            if self._meeting and failures[0].is_of_a_host:
+                self._meeting.is_wait_announced = True
+                waiting = f"waiting up to {self._meeting.timeout:g} s for it to come back"
+                news = f"{failures[0]}; {waiting} (restart {count})"
+            else:
+                news = f"{job_error(failures)}\n\nrestarting the ranks ({count})"
+            print(news, file=sys.stderr, flush=True)
         self.attempt = Attempt(self._options, self._workspace.folder)
+
+    def _begin_round(self, meeting: Meeting, rendezvous: Callable[[], None]) -> None:
+        meeting.call(rendezvous)
+        group = self.get_worker_group()
+        store, host, hosts = group.store, group.group_rank, group.group_world_size
+        assert store is not None and host is not None and hosts is not None
+        begin = partial(Round, store, meeting.monitor, host, hosts, self.restarts_used)
+        self._round = current = meeting.call(begin)
+        self.restarts_used = current.restarts
+        try:
+            if host == 0:
+                is_alone = hosts == 1 or is_loopback(str(group.master_addr))
+                address = self.attempt.start_group_server(None if is_alone else group.master_addr)
+                current.announce_group_server(address)
+            while current.group_server is None and not self._failure_elsewhere():
+                time.sleep(HEARTBEAT_SECONDS / 4)
+            if address := os.environ.get(GROUP_VARIABLE) or current.group_server or "":
+                _check_token(address)
+        except SparseloomError as error:
+            failure = unfit_host(_cannot_start(current.describe_host(host), error), error)
+            current.announce_failure(failure)
+            raise job_error([failure]) from error
+        # Once the server is known, others may have started ranks, and will count a restart.
+        if current.group_server is None and (cause := self._failure_elsewhere()):
+            self._round = None
+            current.close()
+            is_last = cause.final or self.restarts_used == group.spec.max_restarts
+            raise job_error([cause]) if is_last else BrokenMeeting
+        self.attempt.variables |= {ATTEMPT_VARIABLE: current.name, GROUP_VARIABLE: address}
+
+    def _note_failure_elsewhere(self) -> None:
+        if failure := self._failure_elsewhere():
+            self.attempt.failures.setdefault(failure.rank, failure)
 
     def _failure_elsewhere(self) -> Failure | None:
         # Read first, because the store may end as soon as the round has its outcome.
-        loss = self._store_monitor.loss()
+        loss = self._meeting and self._meeting.monitor.loss()
         if self._round is None or self._round.is_over:
             return None
         return self._round.failure or (lost_host(loss) if loss else None)
 
-    def _count_waiting_hosts(self, ask: Callable[[], int]) -> int:
-        """A lost store is left to `monitor`, which knows whether it matters."""
-        if self._round is None or self._round.has_outcome:
-            return 0
-        with contextlib.suppress(PeerLostError, RendezvousError):
-            self._store_monitor.check()
-            return interruptibly(ask, self._store_monitor.check)
-        return 0
+
+def _check_token(group_server: str) -> None:
+    """Before the ranks start, each of which would fail by itself, and again at each restart."""
+    with contextlib.suppress(PeerLostError):  # the ranks report a lost server themselves
+        Connection(group_server, None, SERVICE_NAME, LOST_SECONDS).close()
+
+
+def _cannot_start(host: str, error: SparseloomError) -> str:
+    if isinstance(error, AuthenticationError):
+        return f"{host} was refused by the job's group server: {error}"
+    return f"{host} cannot start its ranks: {error}"

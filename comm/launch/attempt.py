@@ -12,13 +12,21 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ...core.errors import SparseloomError
-from ..environment import ATTEMPT_VARIABLE, GROUP_VARIABLE, JOB_VARIABLE, job_key
+from ..environment import (
+    ATTEMPT_VARIABLE,
+    GROUP_VARIABLE,
+    JOB_VARIABLE,
+    SERVERS_FILE_VARIABLE,
+    job_key,
+)
 from ..group.client import announce_departure
+from ..group.discovery import start_group_server
 from ..hosts import usable_cores
-from ..rpc.server_process import start_server
+from ..rpc.server_process import ServerProcess
 from ..rpc.wire import TOKEN_VARIABLE
 from .failures import Failure, reported_failures, silent_failure
 from .output import Relay, SharedStream
+from .server_notice import ServerNotice
 from .worker import SEARCH_PATH_FILE
 
 # After a failure, the time that other ranks get to notice it and end by themselves.
@@ -33,6 +41,7 @@ class RankOptions:
     prefix_output: bool
     search_path: Sequence[str] | None
     stop_seconds: int
+    quiet: bool
 
 
 class Attempt:
@@ -40,39 +49,52 @@ class Attempt:
         self.folder = Path(tempfile.mkdtemp(dir=parent_folder))
         (self.folder / SEARCH_PATH_FILE).write_text(json.dumps(options.search_path))
         self.failures: dict[int, Failure] = {}
-        # In a job on several hosts, the name of their round.
-        self.name = ""
+        # What the ranks get on top of torchrun's variables.
+        self.variables = {ATTEMPT_VARIABLE: ""}
         self._options = options
         self._resources = contextlib.ExitStack()
         self._streams = SharedStream(sys.stdout), SharedStream(sys.stderr)
+        self._notice = ServerNotice(self.folder, None if options.quiet else self._streams[1])
+        self._group_server: ServerProcess | None = None
         self._environment: dict[str, str] = {}
         self._ended: set[int] = set()
         self._last_poll = time.monotonic()
 
     def close(self) -> None:
         self._resources.close()
+        if self._group_server is not None:
+            self._group_server.stop()
+
+    def start_group_server(self, master: str | None) -> str:
+        """Unless the user names one. `master` is this host's name, if other hosts must reach it."""
+        if address := os.environ.get(GROUP_VARIABLE):
+            return address
+        if not (token := os.environ.get(TOKEN_VARIABLE)):
+            token = self.variables[TOKEN_VARIABLE] = secrets.token_hex(32)
+            self._notice.keep_token(token)
+        self._group_server, address = start_group_server(master, token)
+        return address
+
+    def release_group_server(self) -> None:
+        """It then ends with its last member, which may be a rank on another host."""
+        if self._group_server is not None:
+            self._group_server.release()
+            self._group_server = None
 
     def prepare(self, environments: Sequence[dict[str, str]]) -> None:
-        """Starts the group server, and adds our variables to each rank's environment."""
-        added = {ATTEMPT_VARIABLE: self.name}
+        """Adds our variables to each rank's environment."""
+        added = self.variables
         if not os.environ.get("OMP_NUM_THREADS"):
             added["OMP_NUM_THREADS"] = str(max(1, usable_cores() // len(environments)))
         if self._options.one_host:
-            added |= self._one_host_variables(environments[0]["TORCHELASTIC_RUN_ID"])
+            added[JOB_VARIABLE] = environments[0]["TORCHELASTIC_RUN_ID"]
+            added[GROUP_VARIABLE] = self.start_group_server(None)
+            if sys.platform == "linux" and "GLOO_SOCKET_IFNAME" not in os.environ:
+                added["GLOO_SOCKET_IFNAME"] = "lo"
         for environment in environments:
-            environment.update(added)
+            environment.update(added, **{SERVERS_FILE_VARIABLE: ""})
+        environments[0][SERVERS_FILE_VARIABLE] = str(self._notice.report_file)
         self._environment = {**os.environ, **environments[0]}
-
-    def _one_host_variables(self, job: str) -> dict[str, str]:
-        variables = {JOB_VARIABLE: job}
-        if sys.platform == "linux" and "GLOO_SOCKET_IFNAME" not in os.environ:
-            variables["GLOO_SOCKET_IFNAME"] = "lo"
-        if not os.environ.get(GROUP_VARIABLE):
-            token = os.environ.get(TOKEN_VARIABLE) or secrets.token_hex(32)
-            server = start_server("comm.group.server", token=token)
-            self._resources.callback(server.stop)
-            variables |= {TOKEN_VARIABLE: token, GROUP_VARIABLE: server.address}
-        return variables
 
     def output_paths(self, rank: int) -> list[str]:
         """Where a rank's standard output and error go. An empty path means the launcher's own."""
@@ -86,6 +108,7 @@ class Attempt:
     def observe(self, statuses: Mapping[int, int | None]) -> None:
         """Records each rank's exit status, which is None while it runs."""
         previous_poll, self._last_poll = self._last_poll, time.monotonic()
+        self._notice.show_news()
         self.failures |= {failure.rank: failure for failure in reported_failures(self.folder)}
         is_server_silent = False
         for rank, status in statuses.items():
@@ -100,6 +123,8 @@ class Attempt:
 
     def is_grace_period_over(self) -> bool:
         failures = self.failures.values()
+        if any(failure.is_of_a_host for failure in failures):
+            return True
         cause_known = not all(failure.secondary for failure in failures)
         waited = time.monotonic() - min(failure.time for failure in failures)
         return waited > (_SURVIVOR_SECONDS if cause_known else _CAUSE_SECONDS)

@@ -24,13 +24,23 @@ class Failure:
     traceback: str = ""
     error_class: str = "SparseloomError"
     secondary: bool = False  # it only says that another rank was lost
+    final: bool = False  # a restart would not help
+
+    @property
+    def is_of_a_host(self) -> bool:
+        return self.rank == _NO_RANK
 
     def __str__(self) -> str:
-        return self.summary if self.rank == _NO_RANK else f"rank {self.rank} failed: {self.summary}"
+        return self.summary if self.is_of_a_host else f"rank {self.rank} failed: {self.summary}"
 
 
 def lost_host(summary: str) -> Failure:
     return Failure(_NO_RANK, time.monotonic(), summary, error_class="PeerLostError")
+
+
+def unfit_host(summary: str, error: SparseloomError) -> Failure:
+    """A launcher cannot start its ranks, for a reason that the user has to remove."""
+    return Failure(_NO_RANK, time.monotonic(), summary, "", type(error).__name__, final=True)
 
 
 def reported_failures(folder: Path) -> list[Failure]:
@@ -53,11 +63,18 @@ def silent_failure(rank: int, status: int, last_seen_alive: float) -> Failure:
 
 
 def cause_first(failures: Iterable[Failure]) -> list[Failure]:
-    return sorted(failures, key=lambda each: (each.secondary, each.time, each.rank))
+    return sorted(
+        failures, key=lambda each: (not each.is_of_a_host, each.secondary, each.time, each.rank)
+    )
 
 
 def job_error(failures: Iterable[Failure]) -> SparseloomError:
     first, *others = cause_first(failures)
+    if first.is_of_a_host:  # the ranks' errors are only its echoes
+        remedy = (
+            "" if first.final else "; look at its output, and start the job again on every host"
+        )
+        return make_error(first.error_class, first.summary + remedy)
     briefly = [f"then {other}".splitlines()[0][:_BRIEF_CHARACTERS] for other in others]
     if len(briefly) > _MOST_OTHERS_SHOWN:
         briefly[_MOST_OTHERS_SHOWN:] = [f"and {len(briefly) - _MOST_OTHERS_SHOWN} more"]

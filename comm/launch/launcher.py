@@ -8,7 +8,6 @@ import threading
 from collections.abc import Sequence
 from typing import NoReturn, Self
 
-from torch.distributed import DistError
 from torch.distributed.elastic.agent.server.api import WorkerSpec
 from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.rendezvous import RendezvousError
@@ -16,13 +15,13 @@ from torch.distributed.elastic.rendezvous import RendezvousError
 from ...core.checks import check_int
 from ...core.errors import InvalidArgumentError, PeerLostError, SparseloomError
 from ...core.limits import MAX_WORLD_SIZE
-from ..blocking import interruptibly, within
+from ...core.torch_private.elastic_agent import agent_logs_dropped
 from ..rpc.wire import TOKEN_VARIABLE
 from .agent import Agent
 from .attempt import RankOptions
 from .failures import job_error
-from .liveness import LOST_SECONDS, StoreMonitor
-from .rendezvous import Hosts
+from .meeting import Meeting
+from .rendezvous import Hosts, OneHost
 from .workspace import Workspace
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
@@ -64,12 +63,14 @@ def run_ranks(
     prefix_output: bool = True,
     search_path: Sequence[str] | None = None,
     stop_seconds: int = 3,
+    quiet: bool = False,
 ) -> None:
     """Runs `program`, which is `[SCRIPT, *ARGS]` or `["-m", MODULE, *ARGS]`, in `ranks` processes.
 
     Raises the first failing rank's error. Without `prefix_output` the ranks write straight to this
     process's descriptors. `search_path` replaces their `sys.path`. A signal such as Ctrl-C goes to
     the ranks, which are killed if they outlast `stop_seconds`, and then to the caller's handler.
+    With `quiet`, the addresses of the job's servers are logged instead of printed.
     """
     hosts = hosts or Hosts()
     most_hosts = hosts.bounds()[1]
@@ -79,14 +80,16 @@ def run_ranks(
             f"a job on several hosts (--nnodes {hosts.nnodes}) needs a shared secret: set "
             "SPARSELOOM_TOKEN to the same value on each, such as one from `openssl rand -hex 32`"
         )
-    options = RankOptions(most_hosts == 1, prefix_output, search_path, stop_seconds)
+    if most_hosts > 1:
+        hosts.check_rendezvous()
+    options = RankOptions(most_hosts == 1, prefix_output, search_path, stop_seconds, quiet)
     try:
         with (
             StopSignals() as signals,
+            agent_logs_dropped(),
             Workspace() as workspace,
-            StoreMonitor(hosts.store_address()) as store_monitor,
+            contextlib.nullcontext(OneHost()) if options.one_host else Meeting(hosts) as rendezvous,
         ):
-            rendezvous = interruptibly(hosts.rendezvous, store_monitor.check)
             spec = WorkerSpec(
                 role="default",
                 local_world_size=ranks,
@@ -97,20 +100,17 @@ def run_ranks(
                 monitor_interval=_MONITOR_SECONDS,
                 local_addr=hosts.local_addr,
             )
-            agent = Agent(spec, options, workspace, store_monitor, signals.install)
+            agent = Agent(spec, options, workspace, signals.install)
             try:
-                agent.run_quietly()
+                agent.run()
             except SignalException:
                 if options.one_host:  # other hosts may go on without this one
                     rendezvous.shutdown()
                 raise
-            # The store's own launcher may have ended first, which changes nothing now.
-            if not store_monitor.loss():
-                with contextlib.suppress(TimeoutError):
-                    within(LOST_SECONDS, rendezvous.shutdown, TimeoutError())
+            rendezvous.shutdown()
     except SignalException as stop:
         stopped_by = stop.sigval
-    except (DistError, RendezvousError) as error:
+    except RendezvousError as error:
         reason = str(error).partition("\n")[0] or type(error).__name__
         raise PeerLostError(
             f"the job's hosts could not meet at {hosts.endpoint} ({reason}); "

@@ -1,25 +1,23 @@
-"""Notices that the store through which a job's launchers meet is lost.
+"""Notices that the store through which a job's launchers meet is lost, and lets go of it.
 
 A call to a torch store whose host has vanished or frozen never returns, whatever its timeout.
 """
 
 import contextlib
+import os
 import socket
 import threading
 import time
 from datetime import timedelta
-from typing import Self
 
 from torch.distributed import DistError, TCPStore  # type: ignore[attr-defined]
 
-from ...core.errors import PeerLostError
 from ..hosts import format_address
 
 HEARTBEAT_SECONDS = 0.2
-# With the 2 s that ranks get after a failure, this stays under 10 s.
 LOST_SECONDS = 6.0
-# As long as torch waits for the hosts at the start.
-_FIRST_ANSWER_SECONDS = 600.0
+# Longer, because torch asks for the names of both ends, which a resolver may be slow to give.
+CONNECT_SECONDS = 60.0
 _LONGEST_STEP_SECONDS = 1.0
 
 
@@ -38,78 +36,88 @@ class StallTimer:
 
 
 class StoreMonitor:
-    """Pings the store at `address`, if there is one, inside a `with` block."""
+    """Follows one life of the store at `address`, by the answers that its clients report."""
 
     def __init__(self, address: tuple[str, int] | None) -> None:
-        self._address = address
-        # The rendezvous rounds that have begun, and those among them that have their outcome.
-        self.rounds = 0
-        self._ended: set[int] = set()
+        self.address = address
+        self.place = "the host where the job's launchers meet"
+        if address is not None:
+            self.place = f"the host at {format_address(*address)}, where the job's launchers meet,"
         self._answers, self._stall_timer = 0, StallTimer()
         self._is_lost = False
         self._closed = threading.Event()
         self._pinger = threading.Thread(target=self._ping, name="sparseloom-ping", daemon=True)
 
-    def __enter__(self) -> Self:
-        self._pinger.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._closed.set()
-        self._pinger.join(0 if self._is_lost else 1)
-
-    def begin_round(self) -> None:
-        self.rounds += 1
-
-    def end_round(self, number: int) -> None:
-        """By number, since a slow thread may report an end after the next round has begun."""
-        self._ended.add(number)
+    @property
+    def has_answered(self) -> bool:
+        return self._answers > 0
 
     @property
-    def is_paused(self) -> bool:
-        """Between rounds the store may end, and torch would log a stack trace for a failed ping."""
-        return self.rounds in self._ended
+    def is_closed(self) -> bool:
+        return self._closed.is_set()
+
+    def start_pings(self) -> None:
+        """For a rendezvous that does not report the store's answers."""
+        self._pinger.start()
 
     def note_answer(self) -> None:
-        """Also for other clients of the store, which may get through before the first ping."""
         self._answers += 1
+
+    def note_loss(self) -> None:
+        self._is_lost = True
 
     def loss(self) -> str | None:
         """What to tell the user, once the store is lost. Must be polled: it drives the timer."""
-        if self._address is None:
-            return None
-        limit = LOST_SECONDS if self._answers else _FIRST_ANSWER_SECONDS
-        if self._stall_timer.seconds(self._answers) > limit and not self.is_paused:
+        limit = LOST_SECONDS if self._answers else CONNECT_SECONDS
+        if self.address is not None and self._stall_timer.seconds(self._answers) > limit:
             self._is_lost = True
-        if not self._is_lost:
-            return None
-        return (
-            f"the host at {format_address(*self._address)}, where the job's launchers meet, has "
-            "ended, is frozen or cannot be reached; start the job again on every host"
-        )
+        return f"{self.place} has ended, is frozen or cannot be reached" if self._is_lost else None
 
-    def check(self) -> None:
-        if loss := self.loss():
-            raise PeerLostError(loss)
+    def connect(self) -> TCPStore:
+        """Waits for the store to listen, until closed. torch's own tries get ever rarer."""
+        assert self.address is not None
+        while not self.is_closed:
+            try:
+                socket.create_connection(self.address, 1).close()
+            except (OSError, UnicodeError):
+                self._closed.wait(HEARTBEAT_SECONDS)
+                continue
+            timeout = timedelta(seconds=LOST_SECONDS)
+            store = TCPStore(*self.address, timeout=timeout, wait_for_workers=False)
+            if not self.is_closed:
+                return store
+        raise DistError("nobody waits for this store any more")
+
+    def close(self) -> None:
+        """Also ends each call that waits for the store, so that none acts on it later."""
+        self._closed.set()
+        if self.address is not None:
+            _hang_up(self.address[1])
+        if self._pinger.is_alive():
+            self._pinger.join(1)
 
     def _ping(self) -> None:
-        if self._address is None or not self._await_listener(self._address):
-            return
-        timeout = timedelta(seconds=_FIRST_ANSWER_SECONDS)
         try:
             # A client of its own, since a client's calls wait for each other.
-            store = TCPStore(*self._address, timeout=timeout, wait_for_workers=False)
-            while not self._closed.is_set():
-                if not self.is_paused:
-                    store.check(["sparseloom/ping"])
+            store = self.connect()
+            while not self._closed.wait(HEARTBEAT_SECONDS):
+                store.check(["sparseloom/ping"])
                 self.note_answer()
-                self._closed.wait(HEARTBEAT_SECONDS)
         except DistError:
-            self._is_lost = True
+            self.note_loss()
 
-    def _await_listener(self, address: tuple[str, int]) -> bool:
-        """torch would wait ever longer between its tries, and could not be told to stop."""
-        while not self._closed.wait(HEARTBEAT_SECONDS):
-            with contextlib.suppress(OSError, UnicodeError), socket.create_connection(address, 1):
-                return True
-        return False
+
+def _hang_up(port: int) -> None:
+    """Ends this process's connections to that port. torch's clients have no `close`."""
+    for descriptor in map(int, os.listdir("/dev/fd")):
+        with contextlib.suppress(OSError):  # it is closed by now, or is no connected socket
+            copy = os.dup(descriptor)
+            try:
+                connection = socket.socket(fileno=copy)
+            except OSError:
+                os.close(copy)
+                raise
+            with connection:
+                is_internet = connection.family in (socket.AF_INET, socket.AF_INET6)
+                if is_internet and connection.getpeername()[1] == port:
+                    connection.shutdown(socket.SHUT_RDWR)

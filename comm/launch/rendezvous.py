@@ -1,11 +1,12 @@
 """How the launchers of a job find each other: trivially on one host, as in torchrun on several."""
 
-import contextlib
 import re
 import secrets
 import select
 import socket
 from dataclasses import dataclass
+from math import ceil
+from typing import Any
 
 from torch.distributed import HashStore, TCPStore  # type: ignore[attr-defined]
 from torch.distributed.elastic.rendezvous import (
@@ -43,6 +44,10 @@ class Hosts:
     def endpoint(self) -> str:
         return self.rdzv_endpoint or format_address(self.master_addr.strip("[]"), self.master_port)
 
+    @property
+    def is_static(self) -> bool:
+        return self.rdzv_backend == "static"
+
     def bounds(self) -> tuple[int, int]:
         """The fewest and the most hosts."""
         match = re.fullmatch(r"([0-9]{1,9})(?::([0-9]{1,9}))?", self.nnodes)
@@ -55,34 +60,57 @@ class Hosts:
         check_int(f"--node-rank, with --nnodes {self.nnodes},", self.node_rank, 0, most - 1)
         return fewest, most
 
-    def store_address(self) -> tuple[str, int] | None:
-        """Of the TCPStore in which the hosts meet. None if there is none, or the flags are bad."""
-        if self.bounds()[1] > 1 and self.rdzv_backend in ("static", "c10d"):
-            with contextlib.suppress(ValueError):
-                return parse_rendezvous_endpoint(self.endpoint, _C10D_PORT)
-        return None
-
-    def rendezvous(self) -> RendezvousHandler:
+    def check_rendezvous(self) -> None:
+        """Refuses flags with which several hosts could never meet."""
         fewest, most = self.bounds()
-        if most == 1:
-            return OneHost()
-        if self.rdzv_backend == "static":
-            if fewest != most:
-                raise InvalidArgumentError(
-                    f"--nnodes {self.nnodes} is a range, which needs --rdzv-backend c10d"
-                )
-        elif not self.rdzv_endpoint:
+        if self.is_static and fewest != most:
+            raise InvalidArgumentError(
+                f"--nnodes {self.nnodes} is a range, which needs --rdzv-backend c10d"
+            )
+        if not self.is_static and not self.rdzv_endpoint:
             raise InvalidArgumentError(
                 f"--rdzv-backend {self.rdzv_backend} needs --rdzv-endpoint HOST:PORT"
             )
+        self.store_address()
+
+    def store_address(self) -> tuple[str, int] | None:
+        """Of the TCPStore in which the hosts meet, if the backend has one."""
+        if self.rdzv_backend not in ("static", "c10d"):
+            return None
         try:
-            job = self.rdzv_backend, self.endpoint, self.rdzv_id, fewest, most, self.local_addr
-            return get_rendezvous_handler(RendezvousParameters(*job, rank=self.node_rank))
+            host, port = parse_rendezvous_endpoint(self.endpoint, -1)
+        except ValueError as error:
+            raise self._unusable(error) from error
+        if port == -1 and self.is_static:
+            raise self._unusable("it has no port")
+        return host, _C10D_PORT if port == -1 else port
+
+    def dynamic_rendezvous(self, timeout: float) -> RendezvousHandler:
+        """torch's handler, for any backend but the static one."""
+        job = self.rdzv_backend, self.endpoint, self.rdzv_id, *self.bounds(), self.local_addr
+        options: dict[str, Any] = {"join_timeout": ceil(timeout)}
+        # torch asks only whether the endpoint is the address of this host's name.
+        if (address := self.store_address()) and _can_listen_at(address):
+            options["is_host"] = True
+        try:
+            return get_rendezvous_handler(RendezvousParameters(*job, **options))
         except (ValueError, ImportError) as error:
-            raise InvalidArgumentError(
-                f"cannot use --rdzv-backend {self.rdzv_backend} (usually static or c10d) at "
-                f"{self.endpoint!r}: {error}"
-            ) from error
+            raise self._unusable(error) from error
+
+    def _unusable(self, reason: object) -> InvalidArgumentError:
+        return InvalidArgumentError(
+            f"cannot use --rdzv-backend {self.rdzv_backend} (usually static or c10d) at "
+            f"{self.endpoint!r}: {reason}"
+        )
+
+
+def _can_listen_at(address: tuple[str, int]) -> bool:
+    family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
+    try:
+        socket.create_server(address, family=family).close()
+    except (OSError, UnicodeError):
+        return False
+    return True
 
 
 class OneHost(RendezvousHandler):

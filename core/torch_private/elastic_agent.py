@@ -5,14 +5,16 @@ Only a launcher imports this file.
 
 import abc
 import contextlib
+import ctypes
 import logging
 import os
 import signal
 import subprocess
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from torch.distributed.elastic.agent.server.api import (
     RunResult,
     WorkerGroup,
@@ -22,6 +24,7 @@ from torch.distributed.elastic.agent.server.api import (
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
 from torch.distributed.elastic.events.api import Event, EventSource
 from torch.distributed.elastic.multiprocessing.api import LogsDest, LogsSpecs, SubprocessContext
+from torch.distributed.elastic.rendezvous.dynamic_rendezvous import DynamicRendezvousHandler
 
 from . import unsupported
 
@@ -30,7 +33,42 @@ _NEEDED = (
     *("_rendezvous", "_initialize_workers", "_start_workers", "_monitor_workers", "_stop_workers"),
     *("_restart_workers", "_shutdown", "_exit_barrier", "_pcontext", "_remaining_restarts"),
 )
-_LOGGERS = (WorkerSpec.__module__, LocalElasticAgent.__module__, LogsSpecs.__module__)
+_LOGGING_CLASSES = (WorkerSpec, LocalElasticAgent, LogsSpecs, DynamicRendezvousHandler)
+_FATAL = 3
+
+
+@contextlib.contextmanager
+def agent_logs_dropped() -> Iterator[None]:
+    # A filter of its own, unlike a level, is safe when launches overlap.
+    def drop(_: logging.LogRecord) -> bool:
+        return False
+
+    with contextlib.ExitStack() as filters:
+        for logger in (logging.getLogger(each.__module__) for each in _LOGGING_CLASSES):
+            logger.addFilter(drop)
+            filters.callback(logger.removeFilter, drop)
+        yield
+
+
+def silence_native_warnings() -> None:
+    """A store's client prints C++ stack frames for each error that it also raises.
+
+    This sets what TORCH_CPP_LOG_LEVEL sets. That variable is read only while torch is imported,
+    and the ranks would inherit it.
+    """
+    if "TORCH_CPP_LOG_LEVEL" not in os.environ:
+        with contextlib.suppress(ValueError):  # a torch that was built with glog stays noisy
+            library = ctypes.CDLL(torch._C.__file__)
+            ctypes.c_int.in_dll(library, "FLAGS_caffe2_log_level").value = _FATAL
+
+
+def forget_master(rendezvous: object) -> None:
+    """Makes the next round choose MASTER_ADDR and MASTER_PORT anew, with an empty store there.
+
+    torch keeps the first round's, whose host may be gone, and never tells them to a new host.
+    """
+    if isinstance(rendezvous, DynamicRendezvousHandler):
+        rendezvous._bootstrap_store_info = None
 
 
 class HookedAgent(LocalElasticAgent):
@@ -66,18 +104,15 @@ class HookedAgent(LocalElasticAgent):
         """Must call `signal_workers` and `reap_workers`. Also called if none has started."""
 
     @abc.abstractmethod
-    def on_restart(self, restarts_used: int) -> None: ...
+    def on_restart(self) -> None: ...
 
-    def run_quietly(self) -> None:
-        # A filter of its own, unlike a level, is safe when launches overlap.
-        def drop(_: logging.LogRecord) -> bool:
-            return False
+    @property
+    def restarts_used(self) -> int:
+        return self._worker_group.spec.max_restarts - self._remaining_restarts
 
-        with contextlib.ExitStack() as filters:
-            for logger in map(logging.getLogger, _LOGGERS):
-                logger.addFilter(drop)
-                filters.callback(logger.removeFilter, drop)
-            self.run()
+    @restarts_used.setter
+    def restarts_used(self, count: int) -> None:
+        self._remaining_restarts = max(self._worker_group.spec.max_restarts - count, 0)
 
     def forbid_restarts(self) -> None:
         self._remaining_restarts = 0
@@ -119,7 +154,7 @@ class HookedAgent(LocalElasticAgent):
 
     def _restart_workers(self, worker_group: WorkerGroup) -> None:
         self._stop_workers(worker_group)
-        self.on_restart(worker_group.spec.max_restarts - self._remaining_restarts)
+        self.on_restart()
         self._initialize_workers(worker_group)
 
     def _shutdown(self, death_sig: signal.Signals = signal.SIGTERM, timeout: int = 0) -> None:

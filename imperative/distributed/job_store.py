@@ -3,6 +3,7 @@
 import os
 from functools import partial
 
+from ...comm.environment import report_servers
 from ...comm.hosts import address_towards
 from ...comm.job import Job
 from ...comm.rpc.server_process import start_server
@@ -30,7 +31,9 @@ def open_job_store(job: Job) -> None:
 def _connect(job: Job, named: list[str]) -> RemoteCatalog:
     member = job.member
     if named or member is None:
-        return RemoteCatalog(Cluster(named, None, "auto", job.timeout, False))
+        cluster = Cluster(named, None, "auto", job.timeout, False)
+        report_servers(job.server.address, named)
+        return RemoteCatalog(cluster)
     server, token = None, job.server.token
     if member.hosts.index(member.hosts[job.rank]) == job.rank:
         host = address_towards(job.server_ip)
@@ -43,6 +46,7 @@ def _connect(job: Job, named: list[str]) -> RemoteCatalog:
     finally:
         if server is not None:
             server.release()  # it now lives for as long as it has clients
+    report_servers(job.server.address, addresses)
     return RemoteCatalog(cluster, server)
 
 

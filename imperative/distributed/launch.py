@@ -82,7 +82,8 @@ def launch(
         pickling.write_call(folder / _CALL_FILE, (function, args, settings))
         script = folder / "rank.py"
         script.write_text(_RANK_SCRIPT)
-        run_ranks([str(script), str(folder)], world_size, search_path=list(map(str, sys.path)))
+        program, search_path = [str(script), str(folder)], list(map(str, sys.path))
+        run_ranks(program, world_size, search_path=search_path, quiet=True)
         return [_result_of(rank, folder) for rank in range(world_size)]
 
 

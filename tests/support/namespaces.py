@@ -1,6 +1,7 @@
 """Hosts for tests: network namespaces that reach each other and nothing else."""
 
 import contextlib
+import os
 import subprocess
 from pathlib import Path
 from typing import NamedTuple
@@ -26,6 +27,15 @@ class Host(NamedTuple):
         """Each command is a line for `ip`. The cable to the other hosts is called `wire`."""
         run = [*self.prefix, "ip", "-batch", "-"]
         subprocess.run(run, input="\n".join(commands), text=True, capture_output=True, check=True)
+
+    def processes(self):
+        """The ids of all that were started on this host and still run."""
+        network, found = os.readlink(f"/proc/{self.pid}/ns/net"), []
+        for link in Path("/proc").glob("[0-9]*/ns/net"):
+            with contextlib.suppress(OSError):  # it has ended
+                if os.readlink(link) == network and int(link.parts[2]) != self.pid:
+                    found.append(int(link.parts[2]))
+        return found
 
     def traffic(self):
         """The bytes that have crossed this host's cable so far. Loopback does not count."""

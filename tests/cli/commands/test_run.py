@@ -181,6 +181,39 @@ def test_a_job_is_private_and_ends_with_its_launcher(start, script, tmp_path, nu
     assert list((tmp_path / "temporary").glob("sparseloom*")) == []
 
 
+def test_each_attempt_gives_a_status_command_that_works_and_shows_no_token(start, script):
+    path = script("""
+        import sparseloom as sl
+        sl.init()
+        if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+            sl.group_barrier()
+            sys.exit(3)
+        model = sl.Embedding(4, name="users")
+        sl.broadcast_parameters(model)
+        print(os.environ["SPARSELOOM_TOKEN"], os.environ["SPARSELOOM_GROUP"])
+        while not os.path.exists("finish"):
+            time.sleep(0.01)
+    """)
+    launcher = start("run", "-n", 2, "--max-restarts", 1, path)
+    token, group = launcher.stdout.readline().split()[-2:]
+    notices = (line for line in launcher.stderr if "sparseloom status" in line)
+    earlier, notice = next(notices), next(notices)
+    assert notice.startswith(f"the job's group server is at {group};") and notice != earlier
+    assert token not in notice
+
+    command = notice.partition("servers: ")[2].replace(
+        "sparseloom status", '"$0" -m sparseloom status'
+    )
+    status = subprocess.run(["sh", "-c", command, sys.executable], capture_output=True, text=True)
+    assert status.returncode == 0 and "users" in status.stdout, status.stderr
+    token_file = Path(command.partition("$(cat ")[2].partition(")")[0])
+    assert token_file.stat().st_mode & 0o077 == 0
+
+    Path("finish").touch()
+    assert list(notices) == [] and launcher.wait(60) == 0
+    assert not token_file.exists()
+
+
 @pytest.mark.parametrize(
     "meeting", ["--node-rank {}", "--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:29400"]
 )
@@ -257,6 +290,7 @@ def test_bad_input_gives_one_message(run, script, arguments, message):
     ("flags", "message"),
     [
         ("--nnodes 1:2", "is a range, which needs --rdzv-backend c10d"),
+        ("--nnodes 2 --rdzv-endpoint localhost", "at 'localhost': it has no port"),
         ("--nnodes 2 --rdzv-backend c10d", "needs --rdzv-endpoint HOST:PORT"),
         ("--nnodes 2 --rdzv-backend x --rdzv-endpoint localhost:1", "cannot use --rdzv-backend x"),
     ],
@@ -266,3 +300,12 @@ def test_hosts_that_could_never_meet_are_refused(run, script, monkeypatch, flags
     code, _, err = run("run", *flags.split(), script(""))
     assert code == 1
     assert message in err
+
+
+@pytest.mark.parametrize("seconds", ["soon", "0", "-1", "nan"])
+def test_a_bad_host_timeout_is_refused(run, script, monkeypatch, seconds):
+    monkeypatch.setenv("SPARSELOOM_TOKEN", "a secret for this test")
+    monkeypatch.setenv("SPARSELOOM_HOST_TIMEOUT", seconds)
+    code, _, err = run("run", "--nnodes", 2, script(""))
+    assert code == 1
+    assert err.startswith("error: the environment variable SPARSELOOM_HOST_TIMEOUT must be")

@@ -1,18 +1,17 @@
-"""Launchers end, and name the cause, when another host vanishes or freezes."""
+"""Launchers wait for a host that is lost, or end and name it."""
 
 import contextlib
 import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from namespaces import linked_hosts
-from servers import TOKEN, eventually, freeze, python_process
-from torch.distributed import HashStore, TCPStore
+from servers import TOKEN, eventually, freeze, in_background, python_process
+from torch.distributed import DistError, HashStore, TCPStore
 
-import sparseloom as sl
-from sparseloom.comm.blocking import interruptibly
 from sparseloom.comm.launch import liveness as launch_liveness
 from sparseloom.comm.launch import round as launch_round
 from sparseloom.comm.launch.failures import Failure
@@ -22,30 +21,71 @@ from sparseloom.comm.launch.round import Round
 pytestmark = pytest.mark.timeout(300)
 
 # The ranks never talk to each other, so only the launchers can notice anything.
-SCRIPT = """
-import sys, time
-print("started")
-time.sleep(float(sys.argv[1]))
+IDLE = """
+import os, sys, time
+print("started", os.environ["SPARSELOOM_ATTEMPT"], os.environ["TORCHELASTIC_RESTART_COUNT"])
+while not os.path.exists("finish") and sys.argv[1:] != ["--brief"]:
+    time.sleep(0.02)
 """
+# These ranks fail, with torch's own error, before any launcher knows why.
+TALKING = """
+import os, time, torch, sparseloom as sl
+sl.init()
+print("started", os.environ["SPARSELOOM_ATTEMPT"], os.environ["TORCHELASTIC_RESTART_COUNT"])
+while True:
+    finish = torch.tensor(int(os.path.exists("finish")))
+    torch.distributed.all_reduce(finish)
+    if finish:
+        break
+    time.sleep(0.05)
+"""
+C10D = "--rdzv-backend c10d --rdzv-endpoint 127.0.0.1 --local-addr 127.0.0.1"
+
+
+class Launcher(subprocess.Popen):
+    def next_start(self):
+        """The attempt's name and its count of restarts, once the host's rank runs."""
+        line = self.stdout.readline()
+        assert "started" in line, self.stderr.read()
+        name, restarts = line.split()[-2:]
+        return name, int(restarts)
+
+    def next_news(self):
+        return next(filter(is_news, self.stderr), "")
+
+    def ending(self, status):
+        """The lines that it has still to say."""
+        self.wait(120)
+        lines = list(filter(is_news, self.stderr))
+        assert self.returncode == status, lines
+        return lines
+
+
+def is_news(line):
+    """Leaves out where the servers are, and what a slow start makes a launcher say."""
+    return "sparseloom status" not in line and "is missing; waiting" not in line
 
 
 @pytest.fixture
 def hosts():
-    with linked_hosts() as hosts:
+    with linked_hosts(3) as hosts:
         yield hosts
 
 
 @pytest.fixture
 def launch(hosts, tmp_path):
-    (tmp_path / "script.py").write_text(SCRIPT)
+    """Starts a launcher on a host. At the end, no process may be left on any."""
+    (tmp_path / "idle.py").write_text(IDLE)
+    (tmp_path / "talking.py").write_text(TALKING)
     with contextlib.ExitStack() as stack:
 
-        def launch(number, flags, seconds):
-            command = [sys.executable, "-m", "sparseloom", "run", "--nnodes", "2", *flags.split()]
-            launcher = subprocess.Popen(
-                [*hosts[number].prefix, *command, "script.py", str(seconds)],
+        def launch(number, flags="", program="idle.py", **variables):
+            place = f"--nnodes 2 --master-addr {hosts[0].ip} --node-rank {number}"
+            arguments = f"-m sparseloom run {place} {flags} {program}".split()
+            launcher = Launcher(
+                [*hosts[number].prefix, sys.executable, *arguments],
                 cwd=tmp_path,
-                env={**os.environ, "SPARSELOOM_TOKEN": TOKEN},
+                env={**os.environ, "SPARSELOOM_TOKEN": TOKEN, **variables},
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 text=True,
@@ -55,41 +95,155 @@ def launch(hosts, tmp_path):
             return launcher
 
         yield launch
+    eventually(lambda: all(host.processes() == [] for host in hosts))
 
 
-def failure_of(launcher):
-    errors = launcher.communicate(timeout=120)[1]
-    assert launcher.returncode == 1, errors
-    assert "restarting" not in errors
-    return errors.partition("error: ")[2]
+def common_start(*launchers):
+    (start,) = {each.next_start() for each in launchers}
+    return start
+
+
+def finish(folder, *launchers):
+    (folder / "finish").touch()
+    assert [each.ending(0) for each in launchers] == [[]] * len(launchers)
 
 
 def test_both_sides_of_a_cut_cable_end_and_name_the_other(hosts, launch):
-    meeting = f"--master-addr {hosts[0].ip}"
-    first = launch(0, meeting, 1000)
-    second = launch(1, f"{meeting} --node-rank 1 --max-restarts 2", 1000)
-    assert all("started" in each.stdout.readline() for each in (first, second))
+    first = launch(0)
+    eventually(lambda: listens(hosts[0], 29500), 120)
+    second = launch(1, "--max-restarts 2", SPARSELOOM_HOST_TIMEOUT="4")
+    common_start(first, second)
     hosts[0].configure("link set wire down")
-    assert failure_of(first).startswith("the launcher of host 1 (")
-    assert failure_of(second).startswith(f"the host at {hosts[0].ip}:29500, where the job's")
+    (error,) = first.ending(1)
+    assert error.startswith("error: the launcher of host 1 (")
+    waiting, error = second.ending(1)
+    host_0 = f"the host at {hosts[0].ip}:29500, where the job's launchers meet,"
+    assert waiting.startswith(f"{host_0} has ended")
+    assert waiting.endswith("waiting up to 4 s for it to come back (restart 1 of 2)\n")
+    assert error.startswith(f"error: {host_0} did not come within 4 s")
+
+
+def test_a_job_outlives_each_launcher_and_keeps_its_count_of_restarts(hosts, launch, tmp_path):
+    flags = "--nnodes 3 --max-restarts 3"
+    launchers = [launch(number, flags) for number in range(3)]
+    starts = [common_start(*launchers)]
+
+    def expect_news(cause, lost):
+        for each in launchers[:lost] + launchers[lost + 1 :]:
+            news = each.next_news()
+            assert news.startswith(cause) and f"come back (restart {len(starts)} of 3)" in news
+
+    launchers[0].kill()
+    expect_news(f"the host at {hosts[0].ip}:29500", 0)
+    launchers[0] = launch(0, flags)
+    starts.append(common_start(*launchers))
+
+    # The new launcher is there before the others have missed the old one.
+    new = launch(2, flags)
+    freeze(launchers[2].pid)
+    expect_news("the launcher of host 2 (", 2)
+    old, launchers[2] = launchers[2], new
+    old.kill()
+    starts.append(common_start(*launchers))
+
+    hosts[0].configure("link set wire down")
+    expect_news(f"the host at {hosts[0].ip}:29500", 0)
+    assert launchers[0].next_news().startswith("the launcher of host 1 (")
+    hosts[0].configure("link set wire up")
+    starts.append(common_start(*launchers))
+
+    names, restarts = zip(*starts, strict=True)
+    assert len(set(names)) == 4 and restarts == (0, 1, 2, 3)
+    finish(tmp_path, *launchers)
+
+
+@pytest.mark.parametrize("lost", [0, 1])
+def test_a_lost_launcher_is_the_one_cause_whatever_the_ranks_raise(hosts, launch, lost):
+    def start(number):
+        return launch(number, "--max-restarts 1", "talking.py")
+
+    launchers = [start(0), start(1)]
+    survivor = launchers[1 - lost]
+    cause = [f"the host at {hosts[0].ip}:29500", "the launcher of host 1 ("][lost]
+    common_start(*launchers)
+    told = [next(line for line in each.stderr if "status" in line) for each in launchers]
+    assert told[0] == told[1] and f"group server is at {hosts[0].ip}:" in told[0]
+    shards = told[0].partition("sparseloom status ")[2].split()
+    assert [shard.partition(":")[0] for shard in shards] == [hosts[0].ip, hosts[1].ip]
+
+    launchers[lost].kill()
+    launchers[lost] = start(lost)
+    assert survivor.next_news().startswith(cause)
+    assert common_start(*launchers)[1] == 1
+    launchers[lost].kill()
+    (error,) = survivor.ending(1)
+    assert error.startswith(f"error: {cause}")
+
+
+@pytest.mark.parametrize("lost", [0, 1])
+def test_hosts_that_are_numbered_as_they_come_wait_too(hosts, launch, tmp_path, lost):
+    def start(number):
+        meeting = f"--rdzv-backend c10d --rdzv-endpoint {hosts[0].ip}"
+        return launch(number, f"{meeting} --local-addr {hosts[number].ip} --max-restarts 1")
+
+    launchers = [start(0), start(1)]
+    common_start(*launchers)
+    launchers[lost].kill()
+    launchers[lost] = start(lost)
+    assert launchers[1 - lost].next_news().endswith("to come back (restart 1 of 1)\n")
+    assert common_start(*launchers)[1] == 1
+    finish(tmp_path, *launchers)
+
+
+def test_a_launcher_that_does_not_belong_is_refused_and_ctrl_c_ends_a_wait(launch):
+    first, second = launch(0, "--max-restarts 1"), launch(1)
+    common_start(first, second)
+    strangers = {
+        "host 1 of this job is running already": launch(2, "--node-rank 1"),
+        "this host has --nnodes 3 --rdzv-id none, but": launch(2, "--nnodes 3"),
+        "host 0 cannot listen on port 29500": launch(0),
+    }
+    for message, stranger in strangers.items():
+        (error,) = stranger.ending(1)
+        assert error.startswith(f"error: {message}")
+    second.send_signal(signal.SIGINT)
+    assert second.ending(130) == []
+    assert "to come back (restart 1 of 1)" in first.next_news()
+    first.send_signal(signal.SIGINT)
+    assert first.ending(130) == []
+
+
+def test_every_host_names_the_one_that_never_came(launch):
+    second = launch(1, "--nnodes 3")
+    first = launch(0, "--nnodes 3", SPARSELOOM_HOST_TIMEOUT="8")
+    (error,) = first.ending(1)
+    assert error.startswith("error: the launcher of host 2 did not come within 8 s")
+    assert second.ending(1) == [error]
+
+
+def test_hosts_that_disagree_on_the_token_end_without_a_restart(launch):
+    first = launch(0, "--max-restarts 5")
+    second = launch(1, "--max-restarts 5", SPARSELOOM_TOKEN="another token")
+    (error,) = second.ending(1)
+    assert error.startswith("error: host 1 (") and "SPARSELOOM_TOKEN" in error
+    assert first.ending(1) == [error]
 
 
 def test_a_host_that_has_finished_does_not_wait_for_a_frozen_one(hosts, launch):
-    """Both run on one host, where c10d can tell by the address who keeps the store."""
-    meeting = "--rdzv-backend c10d --rdzv-endpoint 127.0.0.1 --local-addr 127.0.0.1"
-    first = launch(0, meeting, 1000)
-    with_port = f"/proc/{hosts[0].pid}/net/tcp6", f"/proc/{hosts[0].pid}/net/tcp"
-    eventually(lambda: any(f":{29400:04X} " in read(table) for table in with_port), 120)
-    second = launch(0, f"{meeting} --max-restarts 2", 0)
-    assert all("started" in each.stdout.readline() for each in (first, second))
+    """Both run on one host, where the first to come keeps the store."""
+    first = launch(0, C10D)
+    eventually(lambda: listens(hosts[0], 29400), 120)
+    second = launch(0, C10D, "idle.py --brief")
+    common_start(first, second)
     freeze(first.pid)
-    assert failure_of(second).startswith("the host at 127.0.0.1:29400, where the job's")
+    (error,) = second.ending(1)
+    assert error.startswith("error: the host at 127.0.0.1:29400, where the job's")
 
 
-def read(path):
-    with contextlib.suppress(FileNotFoundError), open(path) as file:
-        return file.read()
-    return ""
+def listens(host, port):
+    return any(
+        f":{port:04X} " in each.read_text() for each in Path(f"/proc/{host.pid}/net").glob("tcp*")
+    )
 
 
 @pytest.fixture
@@ -109,35 +263,17 @@ def store_process():
 
 
 @pytest.mark.parametrize("ending", [signal.SIGSTOP, signal.SIGKILL])
-def test_a_wait_for_other_hosts_ends_with_the_store(store_process, ending, monkeypatch):
+def test_a_lost_store_is_noticed_and_no_call_waits_on_for_it(store_process, ending, monkeypatch):
     monkeypatch.setattr(launch_liveness, "LOST_SECONDS", 0.5)
     address = "127.0.0.1", store_process.port
-    store = TCPStore(*address)
-    with StoreMonitor(address) as store_monitor:
-        eventually(lambda: store_monitor._answers, 60)
-        store_process.send_signal(ending)
-        with pytest.raises((sl.PeerLostError, RuntimeError)):
-            interruptibly(lambda: store.get("a host that has yet to come"), store_monitor.check)
-        eventually(store_monitor.loss, 60)
-
-
-def test_a_store_that_is_lost_before_the_first_ping_is_not_waited_for(monkeypatch):
-    monkeypatch.setattr(launch_liveness, "LOST_SECONDS", 0.5)
-    never_pinged = StoreMonitor(("127.0.0.1", 1))
-    Round(HashStore(), never_pinged, 1, 0, 1).close()
-    eventually(never_pinged.loss, 60)
-
-
-def test_a_round_that_ends_late_does_not_stop_the_watch_over_the_next(monkeypatch):
-    monkeypatch.setattr(launch_liveness, "LOST_SECONDS", 0.5)
-    silent = StoreMonitor(("127.0.0.1", 1))
-    silent.begin_round()
-    late = Round(HashStore(), silent, 1, 0, 1)
-    silent.begin_round()
-    late.announce_success()
-    late._watcher.join(60)
-    assert late.is_over
-    eventually(silent.loss, 60)
+    store, monitor = TCPStore(*address), StoreMonitor(address)
+    monitor.start_pings()
+    eventually(lambda: monitor.has_answered)
+    waiting = in_background(store.get, "a host that has yet to come")
+    store_process.send_signal(ending)
+    eventually(monitor.loss)
+    monitor.close()
+    assert isinstance(waiting.exception(60), DistError)
 
 
 def test_init_keeps_its_timeout_when_rank_0_is_frozen(store_process, monkeypatch, run_python):
@@ -166,47 +302,27 @@ def test_time_in_which_the_watcher_was_stopped_too_is_no_silence(monkeypatch):
 
 
 @pytest.fixture
-def join():
-    """Makes the launchers of three hosts, which share a store."""
+def rounds():
+    """Those of three hosts, which have used 0, 2 and 1 restarts."""
     store = HashStore()
+    joining = [
+        in_background(Round, store, StoreMonitor(None), host, 3, restarts)
+        for host, restarts in enumerate([0, 2, 1])
+    ]
     with contextlib.ExitStack() as stack:
-
-        def join(number, *hosts):
-            rounds = [Round(store, StoreMonitor(None), number, host, 3) for host in hosts]
-            for each in rounds:
-                stack.callback(each.close)
-            return rounds
-
-        yield join
+        yield [stack.enter_context(contextlib.closing(each.result(60))) for each in joining]
 
 
-def test_a_host_that_vanished_while_the_others_came_is_named_to_all(join, monkeypatch):
-    monkeypatch.setattr(launch_round, "LOST_SECONDS", 2)
-    rounds = join(1, 0, 1)
-    eventually(lambda: all(each.failure for each in rounds), 60)
-    assert all("the launcher of host 2 did not come" in str(each.failure) for each in rounds)
-
-
-def test_a_restart_waits_for_a_host_that_is_being_replaced(join, monkeypatch, capsys):
-    monkeypatch.setattr(launch_round, "LOST_SECONDS", 2)
-    rounds = join(2, 0, 1)
-    eventually(lambda: "host 2 is missing; waiting 300 s" in capsys.readouterr().err, 60)
-    rounds += join(2, 2)
-    for each in rounds:
-        each.announce_success()
-    eventually(lambda: all(each.is_over for each in rounds), 60)
-
-
-def test_a_host_that_stops_waiting_is_not_taken_for_lost(join, monkeypatch):
+def test_a_host_that_stops_waiting_is_not_taken_for_lost(rounds, monkeypatch):
     monkeypatch.setattr(launch_round, "_STAY_SECONDS", 0)
-    rounds = join(1, 0, 1, 2)
     rounds[0].announce_success()
     eventually(lambda: all(each.is_over for each in rounds), 60)
 
 
-def test_a_failure_is_told_even_if_its_launcher_leaves_at_once(join):
-    first, *others = join(1, 0, 1, 2)
+def test_a_failure_is_told_even_if_its_launcher_leaves_at_once(rounds):
+    first, *others = rounds
     first.announce_failure(Failure(0, 0, "KeyError: 1"))
     first.close()
     eventually(lambda: all(each.failure for each in others), 60)
     assert {str(each.failure) for each in others} == {"rank 0 failed: KeyError: 1"}
+    assert {each.restarts for each in rounds} == {2}
