@@ -15,7 +15,9 @@ from torch.distributed.elastic.rendezvous import RendezvousError
 from ...core.checks import check_int
 from ...core.errors import InvalidArgumentError, PeerLostError, SparseloomError
 from ...core.limits import MAX_WORLD_SIZE
+from ...core.logs import follow_log_variable
 from ...core.torch_private.elastic_agent import agent_logs_dropped
+from ..rpc.encryption import encryption_keys
 from ..rpc.wire import TOKEN_VARIABLE
 from .agent import Agent
 from .attempt import RankOptions
@@ -82,6 +84,8 @@ def run_ranks(
         )
     if most_hosts > 1:
         hosts.check_rendezvous()
+        encryption_keys(os.environ[TOKEN_VARIABLE])  # refuses a short token before any wait
+    follow_log_variable()
     options = RankOptions(most_hosts == 1, prefix_output, search_path, stop_seconds, quiet)
     try:
         with (

@@ -2,13 +2,12 @@
 
 import json
 import logging
-import os
 import shlex
 from pathlib import Path
 
+from ..rpc.encryption import ENCRYPT_VARIABLE, is_encryption_on
+from ..rpc.wire import TOKEN_VARIABLE
 from .output import SharedStream
-
-_ENCRYPT_VARIABLE = "SPARSELOOM_ENCRYPT"
 
 _log = logging.getLogger(__name__)
 
@@ -33,10 +32,10 @@ class ServerNotice:
             return
         group, tables = json.loads(report.read_text())
         command = shlex.join(["sparseloom", "status", *tables])
-        if encrypt := os.environ.get(_ENCRYPT_VARIABLE):
-            command = f"{_ENCRYPT_VARIABLE}={shlex.quote(encrypt)} {command}"
+        if is_encryption_on():
+            command = f"{ENCRYPT_VARIABLE}=1 {command}"
         if self._token_file.exists():
-            command = f"SPARSELOOM_TOKEN=$(cat {shlex.quote(str(self._token_file))}) {command}"
+            command = f"{TOKEN_VARIABLE}=$(cat {shlex.quote(str(self._token_file))}) {command}"
         where = f"the job's group server is at {group}; " if group else ""
         line = f"{where}to see the job's table servers: {command}"
         if self._stream is None:

@@ -181,20 +181,24 @@ def test_a_job_is_private_and_ends_with_its_launcher(start, script, tmp_path, nu
     assert list((tmp_path / "temporary").glob("sparseloom*")) == []
 
 
-def test_each_attempt_gives_a_status_command_that_works_and_shows_no_token(start, script):
+def test_each_attempt_gives_a_status_command_that_works_and_shows_no_token(
+    start, script, monkeypatch
+):
     path = script("""
-        import sparseloom as sl
+        import torch, sparseloom as sl
         sl.init()
         if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
             sl.group_barrier()
             sys.exit(3)
-        model = sl.Embedding(4, name="users")
+        model = torch.nn.ModuleDict({"users": sl.Embedding(4)})
         sl.broadcast_parameters(model)
         print(os.environ["SPARSELOOM_TOKEN"], os.environ["SPARSELOOM_GROUP"])
         while not os.path.exists("finish"):
             time.sleep(0.01)
     """)
-    launcher = start("run", "-n", 2, "--max-restarts", 1, path)
+    with monkeypatch.context() as only_the_job:
+        only_the_job.setenv("SPARSELOOM_ENCRYPT", "1")
+        launcher = start("run", "-n", 2, "--max-restarts", 1, path)
     token, group = launcher.stdout.readline().split()[-2:]
     notices = (line for line in launcher.stderr if "sparseloom status" in line)
     earlier, notice = next(notices), next(notices)

@@ -139,7 +139,8 @@ def test_bad_input_gives_the_message_of_one_process(run, clicks_file, tmp_path):
 
     launched = run("run", "-n2", "-m", "sparseloom", *arguments)
     assert launched.code == 1
-    assert launched.err.startswith(f"[rank 0] {alone.err}")
+    said = [line for line in launched.err.splitlines(True) if "sparseloom status" not in line]
+    assert "".join(said).startswith(f"[rank 0] {alone.err}")
     assert launched.err.count("clickd") == 1
     assert "[rank 1]" not in launched.err
     assert "Traceback" not in launched.err

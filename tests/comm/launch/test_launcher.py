@@ -81,6 +81,13 @@ def test_the_cause_comes_first_with_its_class_and_the_caller_is_unchanged(capfd)
     assert process_state() == before
 
 
+def test_the_servers_are_logged_and_not_printed(caplog, capfd):
+    with caplog.at_level("INFO", "sparseloom"):
+        sl.launch(sl.get_rank, 2)
+    (record,) = (each for each in caplog.records if "sparseloom status 127.0.0.1:" in each.message)
+    assert record.levelname == "INFO" and capfd.readouterr() == ("", "")
+
+
 def test_a_script_sends_its_own_function_and_class_but_needs_a_guard(tmp_path, run_python):
     (tmp_path / "script.py").write_text(
         "import dataclasses, sparseloom as sl\n"

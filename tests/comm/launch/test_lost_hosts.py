@@ -62,8 +62,8 @@ class Launcher(subprocess.Popen):
 
 
 def is_news(line):
-    """Leaves out where the servers are, and what a slow start makes a launcher say."""
-    return "sparseloom status" not in line and "is missing; waiting" not in line
+    """Leaves out where the servers are, their log, and what a slow start makes a launcher say."""
+    return not any(e in line for e in ("sparseloom status", " sparseloom.", "is missing; waiting"))
 
 
 @pytest.fixture
@@ -221,12 +221,36 @@ def test_every_host_names_the_one_that_never_came(launch):
     assert second.ending(1) == [error]
 
 
-def test_hosts_that_disagree_on_the_token_end_without_a_restart(launch):
+@pytest.mark.parametrize("variable", ["SPARSELOOM_TOKEN", "SPARSELOOM_ENCRYPT"])
+def test_hosts_that_disagree_on_a_secret_end_without_a_restart(launch, variable):
     first = launch(0, "--max-restarts 5")
-    second = launch(1, "--max-restarts 5", SPARSELOOM_TOKEN="another token")
+    second = launch(1, "--max-restarts 5", **{variable: "1"})
     (error,) = second.ending(1)
-    assert error.startswith("error: host 1 (") and "SPARSELOOM_TOKEN" in error
+    assert error.startswith("error: host 1 (") and variable in error
     assert first.ending(1) == [error]
+
+
+def test_the_servers_of_each_start_get_the_settings_for_logs_and_metrics(hosts, launch, tmp_path):
+    def start(number):
+        flags = f"--max-restarts 1 --metrics-port 9100 --metrics-host {hosts[number].ip}"
+        variables = {"SPARSELOOM_LOG_LEVEL": "info", "SPARSELOOM_ENCRYPT": "1"}
+        return launch(number, flags, "talking.py", **variables)
+
+    def next_metrics(number, count):
+        said = (line for line in launchers[number].stderr if "with metrics at" in line)
+        return [next(said).split()[-1] for _ in range(count)]
+
+    urls = [f"http://{hosts[n].ip}:{port}/metrics" for n, port in [(0, 9101), (0, 9100), (1, 9100)]]
+    launchers = [start(0), start(1)]
+    for restarts in range(2):
+        assert common_start(*launchers)[1] == restarts
+        assert next_metrics(0, 2) + next_metrics(1, 1) == urls
+        assert listens(hosts[0], 9101) and all(listens(host, 9100) for host in hosts[:2])
+        if restarts == 0:
+            launchers[0].kill()
+            launchers[0] = start(0)
+    (tmp_path / "finish").touch()
+    assert [each.wait(120) for each in launchers] == [0, 0]
 
 
 def test_a_host_that_has_finished_does_not_wait_for_a_frozen_one(hosts, launch):
