@@ -20,7 +20,7 @@ _CONNECT_SECONDS = 4.0
 # The answer waits for each table's lock, which a large update holds for a while.
 _ANSWER_SECONDS = 60.0
 _ASKED_AT_ONCE = 64
-_SUMMED = {"rows", "bytes", "absent_ids", "admissions", "evictions"}
+_SUMMED = ("rows", "bytes", "absent_ids", "admissions", "evictions")
 
 
 def show_status(addresses: Sequence[str], as_json: bool) -> None:
@@ -79,8 +79,7 @@ def _totals(shards: Sequence[Fields]) -> Fields:
     parts: dict[str, list[Fields]] = {}
     for shard in shards:
         for table in shard["tables"]:
-            # Modules' tables may share a name. A server of the first release gives nothing else.
-            parts.setdefault(table.get("uid", table["name"]), []).append(table)
+            parts.setdefault(table["uid"], []).append(table)  # modules' tables may share a name
     return {
         "servers": len(shards),
         "memory_bytes": sum(shard["memory_bytes"] or 0 for shard in shards),
@@ -89,7 +88,7 @@ def _totals(shards: Sequence[Fields]) -> Fields:
 
 
 def _whole_table(parts: Sequence[Fields]) -> Fields:
-    sums = {key: sum(part[key] for part in parts) for key in _SUMMED.intersection(*parts)}
+    sums = {key: sum(part[key] for part in parts) for key in _SUMMED}
     whole = {**parts[0], **sums, "steps": min(part["steps"] for part in parts)}
     if "disk" in whole:
         disk = {key: sum(part["disk"][key] for part in parts) for key in whole["disk"]}

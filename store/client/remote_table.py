@@ -88,8 +88,7 @@ class RemoteTable(TableBackend):
 
     def stats(self) -> dict[str, Any]:
         stats = [each["stats"] for each in self.describe()]
-        # A server of the first release has no counters.
-        summed = {"rows", "bytes", *COUNTERS}.intersection(*stats)
+        summed = "rows", "bytes", *COUNTERS
         whole = {**stats[0], **{key: sum(each[key] for each in stats) for key in summed}}
         if self.is_tiered:
             sums = {key: sum(each["disk"][key] for each in stats) for key in whole["disk"]}
