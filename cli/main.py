@@ -14,6 +14,7 @@ import typer
 
 from .. import __version__
 from ..comm.metrics import LOOPBACK, METRICS_HOST_VARIABLE, METRICS_PORT_VARIABLE
+from ..core.checks import check_local
 from ..core.errors import InvalidArgumentError
 from ..core.logs import LEVELS, check_level, level_in_environment, logging_to_stderr
 from .commands import trainer_flags
@@ -59,9 +60,10 @@ app.command()(trainer_flags.predict)
 @app.command()
 def inspect(
     path: Annotated[
-        Path,
+        str,
         typer.Argument(
-            metavar="PATH", help="A graph file, or the folder of a model, checkpoints or a server."
+            metavar="PATH",
+            help="A graph file, or the folder or URL of a model, checkpoints or a server.",
         ),
     ],
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
@@ -76,7 +78,7 @@ def inspect(
     """Print a saved graph, describe an export, or describe and verify checkpoints."""
     from .commands.inspect import inspect_path
 
-    inspect_path(path, as_json, draw, verify)
+    inspect_path(path, as_json, draw and check_local("--draw", draw), verify)
 
 
 def _host_option(metavar: str, text: str, **limits: Any) -> Any:
@@ -219,6 +221,7 @@ def serve(
             raise typer.BadParameter(f"{flag} is empty; name a folder")
         if group and folder is not None:
             raise typer.BadParameter(f"a group server has no tables to keep; leave out {flag}")
+        check_local(flag, folder or "")
     if snapshot_seconds is not None and data_dir is None:
         raise typer.BadParameter("--snapshot-seconds needs --data-dir")
     _check_metrics_host(metrics_host, metrics_port is not None)

@@ -2,7 +2,8 @@
 
 When a contribution arrives says little, since a collective before the step makes all ranks as late
 as the slowest. So a rank also reports how long it was in our collectives. Torch's own, as under
-DDP, cannot be timed from here. For those it reports when it last used its tables, which is earlier.
+DDP, cannot be timed from here. For those it reports when backward last reached a table,
+which is before DDP waits.
 """
 
 import threading
@@ -10,7 +11,7 @@ import time
 
 
 class Pace:
-    """Follows only the thread that steps, since other threads' waits do not hold up a step.
+    """Counts the waits of the thread that steps, since other threads' do not hold up a step.
 
     It has no lock, and a race can at worst misjudge one step.
     """
@@ -28,9 +29,8 @@ class Pace:
             self._waited += max(seconds, 0.0)
 
     def note_progress(self) -> None:
-        """The rank is looking up rows."""
-        if threading.get_ident() == self._thread:
-            self._progressed_at = time.monotonic() - self._waited
+        """Backward has reached a table. On a GPU, that happens in a thread of autograd's."""
+        self._progressed_at = time.monotonic() - self._waited
 
     def note_all_arrived(self) -> None:
         """A step has all contributions. A wait until now was for a rank that it has found late."""

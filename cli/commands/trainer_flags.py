@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
+from ...core.checks import check_local
 from ...core.errors import InvalidArgumentError
 from ...core.limits import MAX_WORLD_SIZE
 from ..choices import DEFAULT_MAX_EPOCHS, DEFAULT_MODEL, DeviceName, FileFormat, ModelName
@@ -72,7 +73,7 @@ def demo(
     from ..trainer.run_folder import EarlierRun
     from .demo import run_demo
 
-    run_demo(out, EarlierRun.from_flags(resume, overwrite))
+    run_demo(check_local("--out", out), EarlierRun.from_flags(resume, overwrite))
 
 
 def train(
@@ -206,7 +207,7 @@ def train(
     settings = Settings(
         model, epochs, batch_size, seed, eager, shuffle_rows, checkpoint_every, device, budget
     )
-    earlier = EarlierRun.from_flags(resume, overwrite)
+    earlier, out = EarlierRun.from_flags(resume, overwrite), check_local("--out", out)
     with scratch_folder(in_job=launched > 1) as scratch, ExitStack() as held:
 
         def make_task() -> Task:
@@ -243,9 +244,10 @@ def predict(
     from .predict import predict_files
 
     options = ReadOptions(FileFormat.AUTO, separator, encoding, header, skip_lines, quotes, decimal)
-    output = None if output == _DASH else output
+    output = None if output is None or output == _DASH else check_local("-o", output)
+    folder = check_local("DIR", folder)
     predict_files(folder, _with_standard_input(data), output, keep or (), options)
 
 
 def _with_standard_input(paths: list[Path]) -> list[Path]:
-    return [Path("/dev/stdin") if path == _DASH else path for path in paths]
+    return [Path("/dev/stdin") if path == _DASH else check_local("DATA", path) for path in paths]

@@ -18,6 +18,7 @@ from typing import TypeAlias, TypeVar
 
 import msgspec
 
+from ...core.checks import check_local
 from ...core.errors import GraphFileError, InvalidArgumentError
 from ...core.files import replacing
 from ...core.limits import MAX_GRAPH_DESCRIPTION_BYTES
@@ -110,7 +111,7 @@ def _checked(path: PathLike) -> Path:
         raise InvalidArgumentError(f"{path!r:.100} is not a path; pass a str or a Path")
     if os.path.exists(path) and not os.path.isfile(path):
         raise GraphFileError(f"{path} is not a regular file; name the graph file itself")
-    return Path(path)
+    return check_local("a graph file", path)
 
 
 def _read(path: Path) -> bytes:

@@ -29,7 +29,7 @@ def _catalog(address: str, token: str) -> RemoteCatalog:
 @functools.cache
 def _own_server() -> tuple[str, str]:
     token = secrets.token_hex(32)
-    server = start_server("store.server.table_server", token=token)
+    server = start_server("store.server.table_server", token=token, metrics=False)
     try:
         _catalog(server.address, token)
     finally:

@@ -4,10 +4,10 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 from ...core import profiling
+from ...core.checks import check_local
 from ...core.errors import InvalidArgumentError
 from ...core.profiling import Recording
 from ..tracing.context import refuse_in_trace
@@ -74,7 +74,7 @@ class Profile:
             names = {"name": span.phase or span.op, "cat": "phase" if span.phase else "op"}
             events.append({"ph": "X", "pid": process, "tid": tracks[span.track], **names, **times})
         try:
-            Path(path).write_text(json.dumps({"traceEvents": events}))
+            check_local("a trace's path", path).write_text(json.dumps({"traceEvents": events}))
         except (OSError, TypeError) as error:
             raise InvalidArgumentError(f"cannot write the trace to {path!r}: {error}") from error
 

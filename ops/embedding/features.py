@@ -22,7 +22,7 @@ from ..support.effects import reads_rows, writes_gradients
 from ..support.on_tables import OnTables
 from ..support.pooling import pool_by_feature
 from ..support.tensors import Typed, expect, on_host, to_array, to_arrays
-from .lookup import warn_if_never_trained
+from .lookup import note_backward
 
 T = TypeVar("T")
 
@@ -160,7 +160,7 @@ def _record(op: RecordFeatureGradients, *inputs: torch.Tensor) -> tuple[torch.Te
             dim = tables.handles[0].dim
             gradients = [arrays[n].reshape(-1, dim) for n in features]
             tables.gradients.add(own, gradients, [best[n] for n in features if n in best])
-    warn_if_never_trained(op.table_set().handles[0])
+    note_backward(op.table_set().handles[0])
     return (torch.empty(0, dtype=op.anchor_dtype, device=op.anchor_device),)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ...comm.pace import pace
 from ...core.checks import check_choice, check_int
 from ...core.dispatch import apply
 from ...core.errors import InvalidArgumentError
@@ -137,7 +138,9 @@ def _count_bag_inputs(op: RecordGradient, dim: int, grad: Typed, inputs: tuple[T
     return count
 
 
-def warn_if_never_trained(handle: TableHandle) -> None:
+def note_backward(handle: TableHandle) -> None:
+    """Backward has recorded a gradient for the table. Warns if nothing ever applies them."""
+    pace.note_progress()
     if handle.unclaimed_passes is not None:
         handle.unclaimed_passes += 1
         if handle.unclaimed_passes == _PASSES_BEFORE_WARNING:
@@ -161,7 +164,7 @@ def _record(op: RecordGradient, grad: torch.Tensor, *inputs: torch.Tensor) -> tu
         # Summed on the host too: a GPU would add in any order, and reruns would differ.
         with on_host(grad) as (gradients,), tables.locks.held():
             tables.gradients.add(bags, gradients, winners)
-    warn_if_never_trained(tables.handles[0])
+    note_backward(tables.handles[0])
     return (torch.empty(0, dtype=op.anchor_dtype, device=op.anchor_device),)
 
 

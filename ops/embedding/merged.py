@@ -19,7 +19,7 @@ from ..support.effects import reads_rows, writes_gradients
 from ..support.on_tables import OnTables
 from ..support.pooling import pool_beside, pool_each
 from ..support.tensors import Typed, expect, on_host, to_ids
-from .lookup import PooledLookup, Pooling, RecordGradient, warn_if_never_trained
+from .lookup import PooledLookup, Pooling, RecordGradient, note_backward
 
 P = TypeVar("P", bound=Pooling)
 T = TypeVar("T")
@@ -127,7 +127,7 @@ def _run_records(op: MergedRecords, *inputs: torch.Tensor) -> list[torch.Tensor]
     with on_host(torch.cat(inputs[::2], 1)) as (gradients,), tables.locks.held():
         tables.gradients.add(bags, gradients)
     for member in members:
-        warn_if_never_trained(resolve(member.tables[0]))
+        note_backward(resolve(member.tables[0]))
     return [torch.empty(0, dtype=each.anchor_dtype, device=each.anchor_device) for each in members]
 
 

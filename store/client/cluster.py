@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...comm.pace import pace
 from ...comm.rpc.wire import Fields
 from ...core.checks import check_int
 from ...core.errors import InvalidArgumentError, SparseloomError
@@ -71,8 +70,6 @@ class Cluster:
             shard.close()
 
     def check_alive(self) -> None:
-        """Every lookup calls this or `fetch`."""
-        pace.note_progress()
         for shard in self.shards:
             shard.check_alive()
 
@@ -87,7 +84,6 @@ class Cluster:
 
     def fetch(self, wanted: Sequence[tuple[Any, Words]], out: Floats) -> None:
         """One request for all tables goes to each distant shard, while mapped ones are read."""
-        pace.note_progress()
         tables, ids = zip(*wanted, strict=True)
         dims = [table.dim for table in tables]
         deal = Deal(ids, _rows_in(out, list(map(len, ids)), dims), len(self.shards))

@@ -19,7 +19,7 @@ from sparseloom.cli.main import main
 
 
 def versions(bucket):
-    return sorted({key.split("/")[1][-1] for key in bucket.keys()})
+    return sorted({key.split("/")[1][-1] for key in bucket.keys("run/")})
 
 
 @on_stores("embedded", "shards")
@@ -46,7 +46,7 @@ def test_files_copied_between_a_disk_and_a_bucket_load_as_they_are(bucket, tmp_p
     other.load(f"{bucket.url}/run")
     expected = other.step().state()
     other.save(f"{bucket.url}/run", incremental=True)
-    for key in bucket.keys():
+    for key in bucket.keys("run/"):
         (tmp_path / key).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / key).write_bytes(bucket.get(key))
     learner.load(tmp_path / "run")
@@ -82,7 +82,7 @@ def test_a_manifest_that_arrives_though_its_upload_fails_has_its_files(bucket):
             learner.save(url, extra="new")
     if other.load(url, missing_ok=True):
         assert_equal(other.state(), expected)
-    assert any("rows-" in key for key in bucket.keys())
+    assert bucket.keys("rows-")
 
 
 def test_training_and_loads_go_on_during_a_slow_upload(bucket, tmp_path, run_python):
@@ -136,7 +136,7 @@ def test_a_saver_that_another_overtakes_is_right_or_loud(store, bucket, key):
     assert key == "claim" or "a folder of its own" in str(slow.exception())
     assert load(url, tables[2]) == (key != "claim")
     assert_equal(contents(tables[2]), contents(tables[key != "claim"]))
-    assert sum("manifest" in each for each in bucket.keys()) == 1 + (key == "claim")
+    assert len(bucket.keys("manifest")) == 1 + (key == "claim")
 
 
 def test_a_bucket_that_cannot_be_read_does_not_pass_for_an_empty_one(bucket):
@@ -167,9 +167,31 @@ def test_a_job_resumes_from_a_url_with_options(bucket):
 
 def test_inspect_verifies_it(bucket, capsys):
     Learner().save(url := f"{bucket.url}/run")
-    assert main(["inspect", url]) == 0
+    with pytest.raises(SystemExit, match="0"):
+        main(["inspect", url])
     assert "verified" in capsys.readouterr().out
-    (key,) = [key for key in bucket.keys() if "rows-" in key]
+    (key,) = bucket.keys("rows-")
     bucket.put(key, bucket.get(key)[:-1] + b"?")
-    assert main(["inspect", url]) != 0
+    with pytest.raises(SystemExit, match="1"):
+        main(["inspect", url])
     assert f"{bucket.url}/{key} is damaged" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "serve --data-dir {}",
+        "serve --disk-dir {}",
+        "demo --out {}",
+        "train {} --label y --out model",
+        "train data.csv --label y --out {}",
+        "predict {} data.csv",
+        "predict model data.csv -o {}",
+        "inspect model --draw {}",
+    ],
+)
+def test_commands_that_need_a_file_system_refuse_a_url(command, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SystemExit, match="1"):
+        main(command.format("s3://bucket/run").split())
+    assert "is a URL" in capsys.readouterr().err and not list(tmp_path.iterdir())

@@ -63,6 +63,18 @@ def share_a_table(name, kept=[]):  # noqa: B006
     return sl.current_store().addresses
 
 
+def share_with_children():
+    sl.Embedding(1).share_memory()
+
+
+def test_a_server_for_child_processes_leaves_the_job_its_port(monkeypatch):
+    monkeypatch.setenv("SPARSELOOM_METRICS_PORT", str(port := free_ports()))
+    with Ranks(2) as ranks:
+        ranks.run(share_a_table, "the job's")
+        ranks.run(share_with_children)
+        assert list(Scrape(port)["table_rows"]) == [("the job's", "0")]
+
+
 def test_a_later_job_of_the_same_ranks_takes_over_the_port(monkeypatch):
     monkeypatch.setenv("SPARSELOOM_METRICS_PORT", str(port := free_ports()))
     with Ranks(2) as ranks:

@@ -106,7 +106,7 @@ def assert_named(late):
         ("averaged", ["loading", "forward", "dense step"]),
         ("logged", ["dense step"]),
         ("traced", ["loading"]),
-        ("ddp", ["loading", "dense step"]),
+        ("ddp", ["loading", "forward", "dense step"]),
     ],
 )
 def test_the_slow_rank_is_named(job, loop, phases):

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import msgspec
 
-from ....core.process.locks import locked
 from ....core.urls import Url
 from ....graph.graph import Graph
 from ....store.backend import TableBackend
@@ -109,8 +108,7 @@ def copied_rows(
             [key for key, e in tables.items() if e.is_tiered],
             only_changes=since is not None,
         )
-        with locked(tables.values()):
-            copies = copy_out(tables, rows, since, weights_only=True)
+        copies = copy_out(tables, rows, since, weights_only=True)
         yield rows, {key: each.marks for key, each in copies.items()}
 
 
