@@ -216,8 +216,8 @@ def raise_during_an_endless_save(folder):
         time.sleep(0.05)
         return {"tables": [], "more": True}, tensor_bytes.encode({})
 
-    copier.ask = give_nothing
-    sl.save_checkpoint(folder, Training().model, background=True)
+    model, copier.ask = Training().model, give_nothing
+    sl.save_checkpoint(folder, model, background=True)
     if sl.get_rank() == 1:
         raise Uncaught("the program's own")
     with pytest.raises(sl.PeerLostError, match="rank 1 .*the program's own"):
