@@ -14,7 +14,7 @@ from ...core.errors import AuthenticationError, PeerLostError, SparseloomError
 from ...core.torch_private.elastic_agent import HookedAgent
 from ..environment import ATTEMPT_VARIABLE, GROUP_VARIABLE
 from ..group.messages import SERVICE_NAME
-from ..hosts import is_loopback
+from ..hosts import format_address, is_loopback
 from ..rpc.connection import Connection
 from . import worker
 from .attempt import Attempt, RankOptions
@@ -116,25 +116,37 @@ class Agent(HookedAgent):
         self._round = current = meeting.call(begin)
         self.restarts_used = current.restarts
         try:
-            if host == 0:
-                is_alone = hosts == 1 or is_loopback(str(group.master_addr))
-                address = self.attempt.start_group_server(None if is_alone else group.master_addr)
-                current.announce_group_server(address)
-            while current.group_server is None and not self._failure_elsewhere():
-                time.sleep(HEARTBEAT_SECONDS / 4)
-            if address := os.environ.get(GROUP_VARIABLE) or current.group_server or "":
+            address = self._find_group_server(current, host, hosts, str(group.master_addr))
+            if address is not None:
                 _check_token(address)
         except SparseloomError as error:
             failure = unfit_host(_cannot_start(current.describe_host(host), error), error)
             current.announce_failure(failure)
             raise job_error([failure]) from error
         # Once the server is known, others may have started ranks, and will count a restart.
-        if current.group_server is None and (cause := self._failure_elsewhere()):
+        if address is None:
+            cause = self._failure_elsewhere()
+            assert cause is not None
             self._round = None
             current.close()
             is_last = cause.final or self.restarts_used == group.spec.max_restarts
             raise job_error([cause]) if is_last else BrokenMeeting
         self.attempt.variables |= {ATTEMPT_VARIABLE: current.name, GROUP_VARIABLE: address}
+
+    def _find_group_server(self, current: Round, host: int, hosts: int, master: str) -> str | None:
+        """Host 0 starts it, unless the user names one. None if the round fails first."""
+        named = os.environ.get(GROUP_VARIABLE)
+        if host == 0:
+            is_alone = hosts == 1 or is_loopback(master)
+            address = self.attempt.start_group_server(None if is_alone else master)
+            # Only the port, since each host has its own name for host 0.
+            current.announce_group_server(named or address.rpartition(":")[2])
+            return address
+        while (told := current.group_server) is None:
+            if self._failure_elsewhere():
+                return None
+            time.sleep(HEARTBEAT_SECONDS / 4)
+        return named or (format_address(master, int(told)) if told.isdecimal() else told)
 
     def _note_failure_elsewhere(self) -> None:
         if failure := self._failure_elsewhere():

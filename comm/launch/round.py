@@ -46,7 +46,7 @@ class Round:
         self._host_names, counts = zip(*map(json.loads, everyone), strict=True)
         self.restarts: int = max(counts)
         store_monitor.note_answer()
-        # Host 0 sets it, and it then appears on the others.
+        # Its port on host 0, or its address. Host 0 announces it.
         self.group_server: str | None = None
         self.failure: Failure | None = None
         # Every host has succeeded, or one has stopped waiting: nothing more can fail this one.
@@ -76,8 +76,8 @@ class Round:
                 break
             self._watcher.join(HEARTBEAT_SECONDS)
 
-    def announce_group_server(self, address: str) -> None:
-        self.group_server = address
+    def announce_group_server(self, place: str) -> None:
+        self.group_server = place
         self._wake.set()
 
     def announce_failure(self, failure: Failure) -> None:

@@ -39,6 +39,15 @@ while True:
         break
     time.sleep(0.05)
 """
+RAW = """
+import os, sys, torch
+assert os.environ["SPARSELOOM_GROUP"].startswith(os.environ["MASTER_ADDR"])
+torch.distributed.init_process_group("gloo")
+print("started", os.environ["SPARSELOOM_ATTEMPT"], os.environ["TORCHELASTIC_RESTART_COUNT"])
+torch.distributed.barrier()
+if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+    sys.exit(3)
+"""
 C10D = "--rdzv-backend c10d --rdzv-endpoint 127.0.0.1 --local-addr 127.0.0.1"
 
 
@@ -211,6 +220,16 @@ def test_a_launcher_that_does_not_belong_is_refused_and_ctrl_c_ends_a_wait(launc
     assert "to come back (restart 1 of 1)" in first.next_news()
     first.send_signal(signal.SIGINT)
     assert first.ending(130) == []
+
+
+def test_raw_torch_distributed_meets_anew_although_host_0_has_another_name(launch, tmp_path):
+    (tmp_path / "raw.py").write_text(RAW)
+    launchers = [
+        launch(number, f"--max-restarts 1 {flags}", "raw.py", GLOO_SOCKET_IFNAME="wire")
+        for number, flags in enumerate(["--master-addr 0.0.0.0", ""])
+    ]
+    assert [common_start(*launchers)[1] for _ in range(2)] == [0, 1]
+    assert [each.wait(120) for each in launchers] == [0, 0]
 
 
 def test_every_host_names_the_one_that_never_came(launch):
