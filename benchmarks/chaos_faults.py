@@ -1,7 +1,8 @@
-"""Runs a command of the chaos benchmark with the plan's next fault armed in its rank 0.
+"""Runs a command of the chaos benchmark, with the plan's next fault armed in one of its ranks.
 
-Usage: `python chaos_faults.py (-m MODULE | SCRIPT) [ARGS]`, with the plan's folder in CHAOS_FOLDER.
-A fault that fires leaves a file there, so a restarted rank arms the one after it.
+Usage: `python chaos_faults.py (-m MODULE | SCRIPT) [ARGS]`, with the plan's folder in CHAOS_FOLDER
+and the host's number in CHAOS_HOST. A fault that fires leaves a file there, so the restarted ranks
+arm the one after it.
 """
 
 import json
@@ -14,21 +15,49 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
-PLAN_FILE = "plan.json"
+import chaos_hosts
+
+PLAN_FILE, STARTS_FILE = "plan.json", "starts"
+TABLE_SERVER, GROUP_SERVER, LAUNCHER, HOST = "table server", "group server", "launcher", "host"
 
 
 class Fault(NamedTuple):
     victim: str
+    """A rank, such as "rank 1", or one of the four names above."""
     step: int
     point: str
     """At the `step` itself, at a `sync` to disk after it, or in the next `load`."""
     syncs: int = 0
     """How many syncs pass first."""
+    host: int = 0
+    """The victim's."""
+    trigger: int = 0
+    """The rank whose steps, syncs and loads count."""
+    downtime: float = 0
+    """The seconds until a launcher or host comes back."""
 
 
-def fired(folder: Path) -> list[str]:
-    """Where each fault so far struck."""
-    return [path.read_text() for path in sorted(folder.glob("fired-*"))]
+class Plan(NamedTuple):
+    faults: list[Fault]
+    hosts: list[chaos_hosts.Host]
+    hidden: str | None
+    """A folder that only host 0 sees."""
+
+    @classmethod
+    def read(cls, folder: Path) -> "Plan":
+        faults, hosts, hidden = json.loads((folder / PLAN_FILE).read_text())
+        return cls([Fault(*e) for e in faults], [chaos_hosts.Host(*e) for e in hosts], hidden)
+
+
+class Strike(NamedTuple):
+    """Where a fault fired."""
+
+    moment: str
+    place: str
+
+
+def fired(folder: Path) -> list[Strike]:
+    return [Strike(*json.loads(path.read_text())) for path in sorted(folder.glob("fired-*"))]
 
 
 def is_running(pid: int) -> bool:
@@ -38,67 +67,72 @@ def is_running(pid: int) -> bool:
         return False
 
 
-def ranks_in(folder: Path) -> dict[str, int]:
-    """The process id of each rank's latest start."""
-    return {path.name: int(path.read_text() or 0) for path in folder.glob("rank-*")}
+def note_start(folder: Path, name: str, host: int, pid: int) -> None:
+    with (folder / STARTS_FILE).open("a") as file:
+        file.write(json.dumps([name, host, pid]) + "\n")
 
 
-def server_of(parent: int, module: str) -> int:
-    threads = Path(f"/proc/{parent}/task").glob("*/children")
-    children = [int(child) for thread in threads for child in thread.read_text().split()]
-    (pid,) = (pid for pid in children if module in Path(f"/proc/{pid}/cmdline").read_text())
-    return pid
-
-
-VICTIMS = {
-    "rank 0": os.getpid,
-    "rank 1": lambda: ranks_in(Path(os.environ["CHAOS_FOLDER"]))["rank-1"],
-    "table server": lambda: server_of(os.getpid(), "store.server.table_server"),
-    "group server": lambda: server_of(os.getppid(), "comm.group.server"),
-    "launcher": os.getppid,
-}
+def starts_in(folder: Path) -> list[tuple[str, int, int]]:
+    """The name, host and id of each process so far."""
+    return [tuple(json.loads(line)) for line in (folder / STARTS_FILE).read_text().splitlines()]
 
 
 class Trap:
-    def __init__(self, fault: Fault, mark: Path, is_last: bool) -> None:
-        self._fault, self._mark, self._is_last = fault, mark, is_last
+    def __init__(self, folder: Path, plan: Plan, number: int) -> None:
+        self._folder, self._plan, self._fault = folder, plan, plan.faults[number]
+        self._mark, self._is_last = folder / f"fired-{number:04}", number == len(plan.faults) - 1
         self._step, self._syncs = -1, 0
         self._lock = threading.Lock()  # a save writes on several threads
 
     def on_step(self, step: int) -> None:
         self._step = step
         if self._fault.point == "step" and step >= self._fault.step:
-            self._fire(f"step {step}")
+            self._fire("step", f"step {step}")
 
     def on_sync(self, descriptor: int) -> None:
         with self._lock:
             if self._fault.point == "sync" and self._step >= self._fault.step:
                 self._syncs += 1
                 if self._syncs > self._fault.syncs:
-                    self._fire(f"sync of {Path(os.readlink(f'/proc/self/fd/{descriptor}')).name}")
+                    path = os.readlink(f"/proc/self/fd/{descriptor}")
+                    self._fire(_kind_of_sync(path), f"sync of {Path(path).name}")
 
     def on_audit(self, event: str, arguments: tuple[Any, ...]) -> None:
         is_wanted = self._fault.point == "load" and event == "open"
         if is_wanted and "/rows-" in str(arguments[0]) and "r" in str(arguments[1]):
-            self._fire("load")
+            self._fire("load", "load")
 
-    def _fire(self, place: str) -> None:
+    def _fire(self, moment: str, place: str) -> None:
         if self._mark.exists():
             return
-        victim = VICTIMS[self._fault.victim]()
-        assert is_running(victim)
-        self._mark.write_text(place)
-        os.kill(victim, signal.SIGKILL)
-        while is_running(victim) or (not self._is_last and self._is_unnoticed()):
+        fault = self._fault
+        latest = {name: pid for name, host, pid in starts_in(self._folder) if host == fault.host}
+        victim = latest[LAUNCHER if fault.victim == HOST else fault.victim]
+        assert is_running(victim), f"{fault} has no victim"
+        draft = self._folder / "firing"
+        draft.write_text(json.dumps(Strike(moment, place)))
+        draft.replace(self._mark)
+        if fault.victim == HOST:
+            chaos_hosts.power_off(self._plan.hosts[fault.host])
+        else:
+            os.kill(victim, signal.SIGKILL)
+        ranks = [pid for name, pid in latest.items() if name.startswith("rank")]
+        while is_running(victim) or (not self._is_last and self._is_unnoticed(ranks)):
             time.sleep(0.01)
 
-    def _is_unnoticed(self) -> bool:
+    def _is_unnoticed(self, ranks: list[int]) -> bool:
         """Steps need neither of these, so a short run could end before the plan's other faults."""
-        from sparseloom.comm.job import current_job
+        from sparseloom.comm.job import joined_job
 
-        if self._fault.victim == "group server":
-            return not current_job().member.client.failure
-        return self._fault.victim == "launcher"  # until this rank is killed for it
+        if self._fault.victim == GROUP_SERVER:
+            return (job := joined_job()) is not None and not job.member.client.failure
+        return self._fault.victim == LAUNCHER and any(map(is_running, ranks))
+
+
+def _kind_of_sync(path: str) -> str:
+    if threading.current_thread().name == "sparseloom-save":
+        return "background save"
+    return "save" if "/checkpoints" in path else "writing of the results"
 
 
 def arm(trap: Trap, is_trainer: bool) -> None:
@@ -123,6 +157,19 @@ def arm(trap: Trap, is_trainer: bool) -> None:
         BatchReader.rest_of_epoch = watched_epoch
 
 
+def note_servers(folder: Path, host: int) -> None:
+    from sparseloom.comm.group import discovery
+    from sparseloom.comm.rpc.server_process import start_server
+    from sparseloom.imperative.distributed import job_store
+
+    def start_and_note(module: str, **options: Any) -> Any:
+        server = start_server(module, **options)
+        note_start(folder, GROUP_SERVER if "group" in module else TABLE_SERVER, host, server.pid)
+        return server
+
+    discovery.start_server = job_store.start_server = start_and_note
+
+
 def arm_the_ranks() -> None:
     """`train --ranks` chooses its ranks' program itself."""
     from sparseloom.comm.launch import launcher
@@ -134,15 +181,20 @@ def arm_the_ranks() -> None:
 
 
 def main(program: list[str]) -> None:
-    folder, is_module = Path(os.environ["CHAOS_FOLDER"]), program[0] == "-m"
-    plan, number = json.loads((folder / PLAN_FILE).read_text()), len(fired(folder))
-    on_step = None
-    if "RANK" in os.environ:
-        (folder / f"rank-{os.environ['RANK']}").write_text(str(os.getpid()))
-    if "RANK" not in os.environ and ("run" in program or "--ranks=2" in program):
+    folder, host = Path(os.environ["CHAOS_FOLDER"]), int(os.environ["CHAOS_HOST"])
+    plan, number, is_module = Plan.read(folder), len(fired(folder)), program[0] == "-m"
+    is_launcher = "RANK" not in os.environ and ("run" in program or "--ranks=2" in program)
+    rank, on_step = int(os.environ.get("RANK", 0)), None
+    if is_launcher and plan.hosts:
+        chaos_hosts.enter(plan.hosts[host], Path(plan.hidden) if host and plan.hidden else None)
+    if forking := sys.modules.get("chaos_forking"):  # this process is a fork itself
+        forking.fork_children()
+    note_start(folder, LAUNCHER if is_launcher else f"rank {rank}", host, os.getpid())
+    note_servers(folder, host)
+    if is_launcher:
         arm_the_ranks()
-    elif os.environ.get("RANK", "0") == "0" and number < len(plan):
-        trap = Trap(Fault(*plan[number]), folder / f"fired-{number:04}", number == len(plan) - 1)
+    elif number < len(plan.faults) and rank == plan.faults[number].trigger:
+        trap = Trap(folder, plan, number)
         arm(trap, is_trainer=is_module)
         on_step = trap.on_step
     sys.argv = program[is_module:]

@@ -1,84 +1,125 @@
-"""Starts the chaos benchmark's commands and ranks as forks of a process that has imported torch.
+"""Starts the chaos benchmark's Python processes as forks of one that has imported everything.
 
-Most of a restart's time is otherwise spent on imports. Servers start as they always do.
+Most of a restart's time is otherwise spent on imports and on loading kernels. Each process is still
+a child of the one that started it, with its own descriptors, session and environment.
 """
 
 import atexit
-import multiprocessing
+import ctypes
+import gc
+import importlib
+import inspect
 import os
-import runpy
-import signal
+import pickle
+import socket
 import subprocess
 import sys
+import threading
 import traceback
-from collections.abc import Mapping, Sequence
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NoReturn
+
+import fork_server
+from numba.core.dispatcher import Dispatcher
+from numba.core.typing import Signature
 
 _PRELOADED = [
     "torch._dynamo",
+    "torch.distributed.elastic.rendezvous.registry",
+    "sparseloom.cli.main",
     "sparseloom.cli.trainer.local_ranks",
+    "sparseloom.comm.group.server",
     "sparseloom.comm.launch.launcher",
+    "sparseloom.store.server.table_server",
 ]
+_SET_CHILD_SUBREAPER = 36
+_CHECKSUM_BYTES = 32
+
+_execute_child = subprocess.Popen._execute_child
 
 
-def run_forked(
-    arguments: Sequence[str], environment: Mapping[str, str], log: Path, seconds: float
-) -> int:
-    """Like running `python ARGUMENTS`."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(_PRELOADED)
-    process = context.Process(target=_run_command, args=(arguments, dict(environment), log))
-    process.start()
-    process.join(seconds)
-    if process.exitcode is None:
-        process.kill()
-        process.join()
-        raise subprocess.TimeoutExpired(arguments, seconds)
-    return process.exitcode
+def preload() -> None:
+    for name in _PRELOADED:
+        importlib.import_module(name)
+    for each in gc.get_objects():
+        if issubclass(type(each), Dispatcher) and each.stats.cache_path:
+            _load_kernel(each)
+    gc.freeze()
 
 
-def _run_command(arguments: Sequence[str], environment: Mapping[str, str], log: Path) -> None:
-    from torch.distributed.elastic.multiprocessing.subprocess_handler import SubprocessHandler
-
-    def fork_rank(handler: Any, command: Sequence[str], variables: Mapping[str, str]) -> Any:
-        program = [part for part in command[1:] if part not in ("-u", "-P")]
-        return _Fork(program, variables, (handler._stdout, handler._stderr))
-
-    SubprocessHandler._popen = fork_rank
-    with log.open("a") as output:
-        _become(arguments, environment, (output, output))
+def _load_kernel(kernel: Any) -> None:
+    """For all argument types that are in the cache."""
+    name = f"{kernel.__module__.rpartition('.')[2]}.{kernel.__qualname__}"
+    for file in Path(kernel.stats.cache_path).glob(f"{name}-*.nbc"):
+        for part in pickle.loads(file.read_bytes()[_CHECKSUM_BYTES:]):
+            if isinstance(part, Signature):
+                kernel.compile(part.args)
 
 
-class _Fork(subprocess.Popen):
-    def __init__(self, program: Sequence[str], variables: Mapping[str, str], outputs: Any) -> None:
-        self._start = program, variables, outputs
-        super().__init__(program)
+def fork_children() -> None:
+    """Makes `subprocess` start Python from a copy of this process as it is now."""
+    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    if os.fork() == 0:
+        subprocess.Popen._execute_child = _execute_child
+        # Or the copy would keep the pipes of this process open.
+        nowhere, connection = os.open(os.devnull, os.O_RDWR), theirs.detach()
+        ours.close()
+        fork_server.arrange_descriptors({**dict.fromkeys(range(3), nowhere), 3: connection})
+        _run(fork_server.serve(socket.socket(fileno=3)))
+    theirs.close()
+    ours.recv(32)
+    lock = threading.Lock()
 
-    def _execute_child(self, *_: Any) -> None:
-        self.pid, self._child_created = os.fork(), True
-        if self.pid == 0:
-            os.setsid()
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-            _become(*self._start)
+    def fork_or_execute(process: Any, *arguments: Any) -> None:
+        call = inspect.signature(_execute_child).bind(process, *arguments).arguments
+        python, *words = map(str, call["args"])
+        if python != sys.executable or "-I" in words:  # watchers start in milliseconds
+            return _execute_child(process, *arguments)
+        flags = [word for word in words[:2] if word in ("-u", "-P")]
+        command = SimpleNamespace(
+            flags=flags,
+            program=words[len(flags) :],
+            environment=dict(call["env"] or os.environ),
+            folder=os.getcwd(),
+            descriptors=[0, 1, 2, *call["pass_fds"]],
+            new_session=call["start_new_session"],
+        )
+        streams = call["p2cread"], call["c2pwrite"], call["errwrite"]
+        descriptors = [number if given == -1 else given for number, given in enumerate(streams)]
+        with lock:
+            _adopt_orphans(True)
+            socket.send_fds(ours, [pickle.dumps(command)], [*descriptors, *call["pass_fds"]])
+            process.pid, process._child_created = int(ours.recv(32)), True
+            _adopt_orphans(False)
+        ends = ("p2cread", "p2cwrite", "c2pread", "c2pwrite", "errread", "errwrite")
+        process._close_pipe_fds(*(call[name] for name in ends))
+
+    subprocess.Popen._execute_child = fork_or_execute
 
 
-def _become(program: Sequence[str], variables: Mapping[str, str], outputs: Any) -> NoReturn:
+def _adopt_orphans(wanted: bool) -> None:
+    ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (wanted, 0, 0, 0)))
+
+
+def _run(command: SimpleNamespace) -> NoReturn:
+    """Ends as Python would, since the callers on this stack are those of another process."""
     status = 0
     try:
-        for descriptor, file in enumerate(outputs, 1):
-            if file:
-                os.dup2(file.fileno(), descriptor)
-        os.environ.clear()
-        os.environ.update(variables)
-        sys.argv = list(program)
-        runpy.run_path(program[0], run_name="__main__")
+        fork_server.become(command)
+        if command.program[0] == "-c":  # a server, whose code would import the package again
+            from sparseloom.comm.rpc.server_process import serve_owner
+
+            serve_owner(command.program[-1])
+        else:
+            fork_server.run(command)
     except SystemExit as error:
         status = error.code or 0
     except BaseException:
         status = 1
         traceback.print_exc()
     finally:
+        threading._shutdown()
         atexit._run_exitfuncs()
         sys.stdout.flush()
         os._exit(status)

@@ -302,7 +302,7 @@ def test_a_few_moments_of_the_chaos_benchmark():
         "--runs=1",
         "--kills=3",
         "--parallel=2",
-        "--seed=1294",
+        "--seed=43",
     ]
     done = subprocess.run(command, env=environment(), capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
