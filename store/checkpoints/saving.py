@@ -109,17 +109,12 @@ class Save:
 
     def _write_part(self, path: Path | Url, task: _Writing) -> Any:
         with contextlib.closing(Files(path, not self.is_beside_training)) as files:
-            rows, asked = RowFiles(files, task.part, task.number), time.perf_counter()
-            for pieces in task.part.read(self.tables):
-                answered = time.perf_counter()
+            rows = RowFiles(files, task.part, task.number)
+            for pieces in task.part.read(self.tables, gently=self.is_beside_training):
                 for key, piece in pieces:
                     rows.add(key, piece)
                 self.team.report_progress()
-                if self.is_beside_training:
-                    raise_if_broken_off()
-                    # Steps need the tables' locks too, and locks are not fair.
-                    time.sleep(max(2 * answered - asked - time.perf_counter(), 0))
-                asked = time.perf_counter()
+                raise_if_broken_off()
             return msgspec.to_builtins(rows.finish())
 
     def _write(

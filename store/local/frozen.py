@@ -2,7 +2,7 @@
 
 Nothing is copied at first. Each writer tells of the rows that it is about to change, and those are
 copied then, unless the reader has had them. Whatever goes wrong with that fails the reader, and
-never the writer. The table's lock is held for every call.
+never the writer. Callers hold the table's lock.
 """
 
 import functools
@@ -77,7 +77,7 @@ def _for_writers(
 
 
 class FrozenRows:
-    """Call `start`, then `next_batch` until it gives None, and in any case `close`."""
+    """Call `start`, then `read_on` and `take_batch` until both are done, and in any case `close`."""
 
     def __init__(
         self, storage: Storage, admission: AdmissionCounter | None, weights_only: bool
@@ -91,6 +91,7 @@ class FrozenRows:
         self._counter = FrozenCounter(admission) if admission and not weights_only else None
         self._moment, self._erasures = storage.sequence, storage.erasures
         self._position: int | None = 0
+        self.is_finished = False
         # The last one is being filled.
         self._batches: deque[Batch] = deque()
         self._failure: str | None = None
@@ -102,29 +103,38 @@ class FrozenRows:
     def close(self, failure: str = "the copy was ended") -> None:
         self._failure = self._failure or failure
         self._stop_listening()
-        self._batches.clear()
+        self._batches = deque()
         self._counter = self.kept_usage = None
 
     @property
-    def has_full_batch(self) -> bool:
-        return len(self._batches) > 1
+    def has_counter(self) -> bool:
+        return self._counter is not None
 
-    def take_sightings(self, first_step: int | None, steps: int) -> Sightings | None:
-        """Call it once, before any batch."""
+    @property
+    def has_batch(self) -> bool:
+        return len(self._batches) > (not self.is_finished)
+
+    def take_sightings(self, first_step: int | None, steps: int) -> Sightings:
+        """If it `has_counter`, before it is read."""
         self._check()
         counter, self._counter = self._counter, None
-        return None if counter is None else counter.since(first_step, steps)
+        assert counter is not None
+        return counter.since(first_step, steps)
 
-    def next_batch(self) -> Batch | None:
-        """It holds the lock only briefly, so a batch may be empty."""
+    def read_on(self) -> None:
+        """Look at the next few rows. At the end it `is_finished`."""
         self._check()
-        if not self.has_full_batch and self._position is not None:
+        if self._position is not None:
             self._advance()
-            if self._position is None:
-                self._stop_listening()
-            elif not self.has_full_batch and self._batches[0].room:
-                return Batch(self, 0)
-        return self._batches.popleft() if self._batches else None
+        if self._position is None:
+            self._stop_listening()
+            self.is_finished = True
+
+    def take_batch(self) -> Batch | None:
+        """One that nobody fills any more. This needs no lock."""
+        batches = self._batches
+        self._raise_failure()
+        return batches.popleft() if len(batches) > (not self.is_finished) else None
 
     @_for_writers
     def before_step(self, gradient: int) -> None:
@@ -185,6 +195,9 @@ class FrozenRows:
     def _check(self) -> None:
         if self in frozen_now and self.storage.erasures != self._erasures:
             self.close("a write that erased rows was interrupted")
+        self._raise_failure()
+
+    def _raise_failure(self) -> None:
         if self._failure is not None:
             raise CheckpointError(self._failure)
 

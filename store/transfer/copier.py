@@ -29,6 +29,8 @@ SMALLEST_PIECE_BYTES, _LARGEST_PIECE_BYTES, _PIECES_PER_COPY = 1 << 20, 4 << 20,
 _ATTEMPTS_FOR_EDITS, _MOST_ATTEMPTS, _REMEMBERED_VERSIONS = 64, 512, 8
 # Shards whose counters differ for this long are not in the middle of a step: one missed a write.
 _SETTLING_SECONDS = 1.0
+# Locks are not fair, so a reader beside training must leave them alone for a while.
+_REST_PER_LOCKED = 4
 
 
 class Sink(Protocol):
@@ -115,15 +117,20 @@ class Part(msgspec.Struct):
     piece_bytes: int
     table_bytes: int
 
-    def read(self, tables: Mapping[str, TableBackend]) -> Iterator[list[tuple[str, Tensors]]]:
+    def read(
+        self, tables: Mapping[str, TableBackend], gently: bool = False
+    ) -> Iterator[list[tuple[str, Tensors]]]:
         """The pieces of each reply, with their tables' keys."""
-        shard, has_more = tables[self.keys[0]].shards[self.shard], True
+        shard, has_more, locked = tables[self.keys[0]].shards[self.shard], True, 0.0
         request = {"copy": self.copy, "size": self.piece_bytes, "since": self.since}
         while has_more:
             fields, frames = ask(shard, "pieces", request)
+            rested_at = time.perf_counter() + _REST_PER_LOCKED * (fields["locked"] - locked)
             pieces = tensor_bytes.unnest(tensor_bytes.decode(frames)).values()
-            request, has_more = {**request, "since": None}, fields["more"]
+            request, has_more, locked = {**request, "since": None}, fields["more"], fields["locked"]
             yield [(self.keys[n], each) for n, each in zip(fields["tables"], pieces, strict=True)]
+            if gently and has_more and (rest := rested_at - time.perf_counter()) > 0:
+                time.sleep(rest)
 
 
 class Copy:

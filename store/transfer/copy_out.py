@@ -1,7 +1,9 @@
 """Turns one shard's tables, as they were at one moment, into pieces."""
 
 import threading
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 
 import msgspec
 import numpy as np
@@ -15,6 +17,9 @@ from ..options import flat_options
 from ..protocol import safetensors_codec as tensor_bytes
 from ..protocol.safetensors_codec import Tensors
 from .pieces import TableFacts
+
+# Steps on a table on disk hold its lock nearly all the time.
+_TURN_PER_WAIT, _MOST_BATCHES_IN_A_TURN = 0.2, 16
 
 
 class Moment(msgspec.Struct):
@@ -47,7 +52,7 @@ class _FrozenTable:
         size = len(storage) * table.view.row_bytes
         self.moment = Moment(mark, self._erasures.oldest, facts_of(table), table.edits, size)
         self.rows = FrozenRows(storage, table.retention.admission, weights_only)
-        self._clock, self._given = storage.clock(), 0
+        self._clock, self._given, self.seconds_locked = storage.clock(), 0, 0.0
         self._since: Mark | None = None
 
     def choose(self, since: Mark | None) -> None:
@@ -62,20 +67,26 @@ class _FrozenTable:
         since, steps = self._since, self.moment.mark.steps
         if since is not None and len(erased := self._erasures.since(since)):
             piece["erased"] = erased
-        if since is None or since.steps != steps:
-            with self.lock:
-                found = self.rows.take_sightings(None if since is None else since.steps, steps)
-            if found is not None and len(found[0]):
-                piece.update(sighted=found[0], sightings=found[1])
+        if self.rows.has_counter and (since is None or since.steps != steps):
+            with self._turn():
+                ids, details = self.rows.take_sightings(since and since.steps, steps)
+            piece.update({"sighted": ids, "sightings": details} if len(ids) else {})
         return piece
 
     def next_piece(self, size: int) -> Tensors | None:
         """It may be empty."""
+        rows = self.rows
         if self._since == self.moment.mark:
             return None
-        with self.lock:
-            self.rows.batch_bytes = size
-            batch = self.rows.next_batch()
+        if not rows.has_batch and not rows.is_finished:
+            with self._turn() as until:
+                rows.batch_bytes = size
+                for _ in range(_MOST_BATCHES_IN_A_TURN):
+                    rows.read_on()
+                    if rows.is_finished or time.perf_counter() > until:
+                        break
+        if (batch := rows.take_batch()) is None and not rows.is_finished:
+            return {}
         if batch is not None:
             self._given += len(batch)
             return self._piece_of(batch) if len(batch) else {}
@@ -87,8 +98,17 @@ class _FrozenTable:
         return None
 
     def close(self) -> None:
-        with self.lock:
+        with nullcontext() if self.rows.is_finished else self.lock:
             self.rows.close()
+
+    @contextmanager
+    def _turn(self) -> Iterator[float]:
+        """Holds the lock, and yields until when it should. A long wait earns a longer turn."""
+        asked = time.perf_counter()
+        with self.lock:
+            began = time.perf_counter()
+            yield began + _TURN_PER_WAIT * (began - asked)
+            self.seconds_locked += time.perf_counter() - began
 
     def _piece_of(self, batch: Batch) -> Tensors:
         size = len(batch)
@@ -149,6 +169,11 @@ class FrozenTables:
     def has_more(self) -> bool:
         return bool(self._unfinished)
 
+    @property
+    def seconds_locked(self) -> float:
+        """For how long its reads have kept writers waiting so far."""
+        return sum(each.seconds_locked for each in self._tables)
+
     def read(self, size: int) -> list[tuple[int, Tensors]]:
         """Pieces of about `size` bytes in all, or none, each with its table's number."""
         pieces, room = [], size
@@ -177,6 +202,6 @@ class FrozenTables:
             number = self._unbegun.pop(0)
             return number, tables[number].first_piece()
         # What writers have kept goes first, since it takes memory.
-        kept = (number for number in self._unfinished if tables[number].rows.has_full_batch)
+        kept = (number for number in self._unfinished if tables[number].rows.has_batch)
         number = next(kept, self._unfinished[0])
         return number, tables[number].next_piece(size)

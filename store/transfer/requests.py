@@ -109,7 +109,8 @@ class CopyRequests:
         except BaseException:
             self._end_copy(asked.copy)  # no later read may go on without these pieces
             raise
-        request.reply({"tables": [n for n, _ in pieces], "more": frozen.has_more}, frames)
+        progress = {"more": frozen.has_more, "locked": frozen.seconds_locked}
+        request.reply({"tables": [number for number, _ in pieces], **progress}, frames)
 
     def _thaw(self, request: Request) -> None:
         self._end_copy(parse(request, _OfCopy).copy)
