@@ -110,7 +110,7 @@ def command_for(way: Way, plan: Plan, host: int, data: Path, out: Path) -> list[
     script += ["--background"] * way.background + ["--disk"] * way.disk
     run = ["-m", "sparseloom", "run", f"-n{way.ranks}", f"--max-restarts={len(plan.faults)}"]
     if plan.hosts:
-        run += [f"--nnodes={way.hosts}", f"--node-rank={host}", "--rdzv-id=chaos"]
+        run += [f"--nnodes={way.hosts}", f"--node-rank={host}"]
         run += [f"--master-addr={plan.hosts[0].ip}"]
     return {
         ONE_PROCESS: train,

@@ -21,7 +21,8 @@ from .attempt import Attempt, RankOptions
 from .failures import Failure, cause_first, job_error, lost_host, unfit_host
 from .liveness import HEARTBEAT_SECONDS, LOST_SECONDS
 from .meeting import BrokenMeeting, Meeting
-from .round import Round
+from .rendezvous import UNNAMED
+from .round import History, Round
 from .workspace import Workspace
 
 # The survivors of a failure have nothing left to save.
@@ -42,6 +43,7 @@ class Agent(HookedAgent):
         self._restore_signal_handlers = restore_signal_handlers
         self._program = spec.args
         self._round: Round | None = None
+        self._first_round = ""
         self._meeting = spec.rdzv_handler if isinstance(spec.rdzv_handler, Meeting) else None
         if self._meeting:
             self._meeting.admits_hosts = lambda: bool(self._round and not self._round.has_outcome)
@@ -112,9 +114,10 @@ class Agent(HookedAgent):
         group = self.get_worker_group()
         store, host, hosts = group.store, group.group_rank, group.group_world_size
         assert store is not None and host is not None and hosts is not None
-        begin = partial(Round, store, meeting.monitor, host, hosts, self.restarts_used)
+        history = History(self._first_round, self.restarts_used)
+        begin = partial(Round, store, meeting.monitor, host, hosts, history)
         self._round = current = meeting.call(begin)
-        self.restarts_used = current.restarts
+        self._first_round, self.restarts_used = current.history
         try:
             address = self._find_group_server(current, host, hosts, str(group.master_addr))
             if address is not None:
@@ -132,6 +135,9 @@ class Agent(HookedAgent):
             is_last = cause.final or self.restarts_used == group.spec.max_restarts
             raise job_error([cause]) if is_last else BrokenMeeting
         self.attempt.variables |= {ATTEMPT_VARIABLE: current.name, GROUP_VARIABLE: address}
+        if meeting.get_run_id() == UNNAMED:
+            # By it the trainer tells a restart on a new host 0 from another job in its folder.
+            self.attempt.variables["TORCHELASTIC_RUN_ID"] = self._first_round
 
     def _find_group_server(self, current: Round, host: int, hosts: int, master: str) -> str | None:
         """Host 0 starts it, unless the user names one. None if the round fails first."""

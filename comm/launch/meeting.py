@@ -24,7 +24,7 @@ from .rendezvous import Hosts
 from .static_rendezvous import StaticRendezvous
 
 # A wait that lasts this long is mentioned.
-_QUIET_SECONDS = 20.0
+_QUIET_SECONDS = 15.0
 # c10d's rendezvous sleeps for a second between its looks at the store.
 _LAST_CALL_SECONDS = 1.5
 _MOST_HOSTS_NAMED = 8

@@ -23,6 +23,7 @@ from ...core.errors import InvalidArgumentError
 from ...core.limits import MAX_WORLD_SIZE
 from ..hosts import format_address
 
+UNNAMED = "none"
 _LOOPBACK = "127.0.0.1"
 _C10D_PORT = 29400
 
@@ -37,7 +38,7 @@ class Hosts:
     master_port: int = 29500
     rdzv_backend: str = "static"
     rdzv_endpoint: str = ""
-    rdzv_id: str = "none"
+    rdzv_id: str = UNNAMED
     local_addr: str | None = None
 
     @property

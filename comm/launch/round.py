@@ -1,8 +1,8 @@
 """What the launchers of a job on several hosts tell each other about one start of its ranks.
 
-With it they all restart when any rank fails, and give the new start one name and one count of
-restarts, which a launcher that has just come could not know. Each launcher also increments a
-heartbeat counter, and watches that of the next host.
+With it they all restart when any rank fails, and give the new start one name. A launcher that has
+just come learns the job's history from the others. Each launcher also increments a heartbeat
+counter, and watches that of the next host.
 """
 
 import json
@@ -11,6 +11,7 @@ import socket
 import threading
 import time
 from dataclasses import asdict, replace
+from typing import NamedTuple
 
 from torch.distributed import DistError, PrefixStore, Store  # type: ignore[attr-defined]
 
@@ -26,6 +27,14 @@ _NAME, _GROUP_SERVER, _SUCCESSES, _LEFT = "name", "group server", "successes", "
 _FAILURE, _LOSS, _INFORMED = "failure", "loss", "informed"
 
 
+class History(NamedTuple):
+    """What a job remembers for as long as any of its launchers lives."""
+
+    first_round: str
+    """Its name. Empty in a launcher that has been in none."""
+    restarts: int
+
+
 def count_heartbeats(store: Store, host: int) -> int:
     return PrefixStore(_PREFIX, store).add(f"beats/{host}", 0)
 
@@ -34,17 +43,17 @@ class Round:
     """After construction only a thread of its own uses the store, where any call may block."""
 
     def __init__(
-        self, store: Store, store_monitor: StoreMonitor, host: int, hosts: int, restarts: int
+        self, store: Store, store_monitor: StoreMonitor, host: int, hosts: int, history: History
     ) -> None:
         """Waits for all hosts. `store` must be new to this round."""
         self._store = PrefixStore(_PREFIX, store)
         self._host, self._hosts, self._next_host = host, hosts, (host + 1) % hosts
         self._store_monitor = store_monitor
         self.name = self._store.compare_set(_NAME, "", secrets.token_hex(8)).decode()
-        self._store.set(f"host/{host}", json.dumps([socket.gethostname(), restarts]))
+        self._store.set(f"host/{host}", json.dumps([socket.gethostname(), *history]))
         everyone = self._store.multi_get([f"host/{each}" for each in range(hosts)])
-        self._host_names, counts = zip(*map(json.loads, everyone), strict=True)
-        self.restarts: int = max(counts)
+        self._host_names, first_rounds, restarts = zip(*map(json.loads, everyone), strict=True)
+        self.history = History(next(filter(None, first_rounds), self.name), max(restarts))
         store_monitor.note_answer()
         # Its port on host 0, or its address. Host 0 announces it.
         self.group_server: str | None = None

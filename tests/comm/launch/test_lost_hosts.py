@@ -16,7 +16,7 @@ from sparseloom.comm.launch import liveness as launch_liveness
 from sparseloom.comm.launch import round as launch_round
 from sparseloom.comm.launch.failures import Failure
 from sparseloom.comm.launch.liveness import StallTimer, StoreMonitor
-from sparseloom.comm.launch.round import Round
+from sparseloom.comm.launch.round import History, Round
 
 pytestmark = pytest.mark.timeout(300)
 
@@ -232,6 +232,18 @@ def test_raw_torch_distributed_meets_anew_although_host_0_has_another_name(launc
     assert [each.wait(120) for each in launchers] == [0, 0]
 
 
+def test_a_launcher_that_dies_while_it_waits_costs_no_restart(hosts, launch, tmp_path):
+    first, lost = launch(0, "--nnodes 3"), launch(1, "--nnodes 3")
+    assert "the launcher of host 2 is missing; waiting up to 600 s" in lost.stderr.readline()
+    lost.kill()
+    launchers = [first, launch(2, "--nnodes 3")]
+    # Host 0 has begun without knowing, has given that up, and waits again.
+    assert any("the launcher of host 1 is missing" in line for line in launchers[1].stderr)
+    launchers.append(launch(1, "--nnodes 3"))
+    assert common_start(*launchers)[1] == 0
+    finish(tmp_path, *launchers)
+
+
 def test_every_host_names_the_one_that_never_came(launch):
     second = launch(1, "--nnodes 3")
     first = launch(0, "--nnodes 3", SPARSELOOM_HOST_TIMEOUT="8")
@@ -346,11 +358,11 @@ def test_time_in_which_the_watcher_was_stopped_too_is_no_silence(monkeypatch):
 
 @pytest.fixture
 def rounds():
-    """Those of three hosts, which have used 0, 2 and 1 restarts."""
+    """Those of three hosts, of which the first is new."""
     store = HashStore()
     joining = [
-        in_background(Round, store, StoreMonitor(None), host, 3, restarts)
-        for host, restarts in enumerate([0, 2, 1])
+        in_background(Round, store, StoreMonitor(None), host, 3, History(*history))
+        for host, history in enumerate([("", 0), ("first", 2), ("first", 1)])
     ]
     with contextlib.ExitStack() as stack:
         yield [stack.enter_context(contextlib.closing(each.result(60))) for each in joining]
@@ -368,4 +380,7 @@ def test_a_failure_is_told_even_if_its_launcher_leaves_at_once(rounds):
     first.close()
     eventually(lambda: all(each.failure for each in others), 60)
     assert {str(each.failure) for each in others} == {"rank 0 failed: KeyError: 1"}
-    assert {each.restarts for each in rounds} == {2}
+
+
+def test_a_new_launcher_learns_the_history_of_its_job(rounds):
+    assert {each.history for each in rounds} == {("first", 2)}
