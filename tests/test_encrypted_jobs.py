@@ -187,15 +187,15 @@ def hosts():
         yield hosts
 
 
-def run_job(hosts, folder, settings):
+def run_job(hosts, folder, settings, launcher="sparseloom run"):
     """Each host's exit status and error output."""
     (folder / "job.py").write_text(JOB)
     with contextlib.ExitStack() as stack:
         launchers = []
         for number, (host, setting) in enumerate(zip(hosts, settings, strict=True)):
-            flags = f"run --nnodes 2 --master-addr {hosts[0].ip} --node-rank {number} job.py"
+            flags = f"--nnodes 2 --master-addr {hosts[0].ip} --node-rank {number} job.py"
             variables = environment(SPARSELOOM_TOKEN=TOKEN, SPARSELOOM_ENCRYPT=setting)
-            command = [*host.prefix, *COMMAND, *flags.split()]
+            command = [*host.prefix, sys.executable, "-m", *launcher.split(), *flags.split()]
             launchers.append(subprocess.Popen(command, cwd=folder, env=variables, **PIPES))
             stack.enter_context(launchers[-1])
             stack.callback(launchers[-1].kill)
@@ -223,9 +223,11 @@ def test_a_capture_of_the_cable_between_two_hosts(hosts, tmp_path, setting):
     assert kinds == ({"dense"} if setting == "1" else {"dense", "name", "id", "gradient", "row"})
 
 
-@pytest.mark.parametrize("settings", ["10", "01"])
-def test_every_host_says_that_only_some_encrypt(hosts, tmp_path, settings):
-    codes, errors = run_job(hosts, tmp_path, settings)
+@pytest.mark.parametrize(
+    ("settings", "launcher"), [("10", "sparseloom run"), ("01", "torch.distributed.run")]
+)
+def test_every_host_says_that_only_some_encrypt(hosts, tmp_path, settings, launcher):
+    codes, errors = run_job(hosts, tmp_path, settings, launcher)
     assert codes == [1, 1]
     for each in errors:
         assert "SPARSELOOM_ENCRYPT=1" in each and "on every host of a job" in each, each

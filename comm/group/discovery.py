@@ -35,12 +35,18 @@ from ..hosts import (
     resolve,
 )
 from ..kernels.counters import SUPPORTED
+from ..rpc.encryption import ENCRYPT_VARIABLE, is_encryption_on
 from ..rpc.server_process import ServerProcess, start_server
 from ..rpc.wire import TOKEN_VARIABLE
 
 # torch's own error, which says more, gets this long to come first.
 _STORE_SLACK_SECONDS = 3.0
 _LOOPBACK = "127.0.0.1"
+_LATE_IN_GROUP = (
+    "{} of torch's process group did not join within {:g} s. Its ranks share their tables, so each "
+    "must make the sparse optimizer, or call init()"
+)
+_LATE_IN_JOB = "{} did not join within {:g} s; check that every rank runs and calls init()"
 
 T = TypeVar("T")
 
@@ -102,7 +108,8 @@ def server_for_group(group: dist.ProcessGroup, timeout: float) -> Server:
         # A store may outlive a job, and even its processes.
         prefix = f"sparseloom/{job_key(os.environ)}"
         prefix += f"/{_answer(timeout, lambda: store.add(f'{prefix}/joins/{rank}', 1))}"
-        hosts, have_tokens = zip(*_meet(store, prefix, rank, size, timeout), strict=True)
+        met = _meet(store, prefix, rank, size, timeout, _LATE_IN_GROUP)
+        hosts, have_tokens = zip(*met, strict=True)
         one_host = SUPPORTED and len(set(hosts)) == 1
         if not one_host and not all(have_tokens):
             raise _no_token()
@@ -116,22 +123,28 @@ def server_for_group(group: dist.ProcessGroup, timeout: float) -> Server:
         ) from error
 
 
-def _meet(store: Any, prefix: str, rank: int, size: int, timeout: float) -> list[tuple[str, bool]]:
-    """Each rank's host, and whether it has a token."""
+def _meet(
+    store: Any, prefix: str, rank: int, size: int, timeout: float, if_late: str
+) -> list[tuple[str, bool]]:
+    """Each rank's host, and whether it has a token. All or none must encrypt."""
     keys = [f"{prefix}/rank/{each}" for each in range(size)]
-    own = json.dumps([host_identity(), bool(os.environ.get(TOKEN_VARIABLE))])
+    own = json.dumps([host_identity(), bool(os.environ.get(TOKEN_VARIABLE)), is_encryption_on()])
     _answer(timeout, lambda: store.set(keys[rank], own))
     deadline = time.monotonic() + timeout
     while not _answer(timeout, lambda: store.check(keys)):
         if time.monotonic() > deadline:
             late = _answer(timeout, lambda: [n for n in range(size) if not store.check([keys[n]])])
-            raise WaitTimeoutError(
-                f"{name_ranks(late)} of torch's process group did not join within {timeout:g} s. "
-                "Its ranks share their tables, so each must make the sparse optimizer, or call "
-                "init()"
-            )
+            raise WaitTimeoutError(if_late.format(name_ranks(late), timeout))
         time.sleep(0.02)
-    return [json.loads(each) for each in _answer(timeout, lambda: store.multi_get(keys))]
+    met = [json.loads(each) for each in _answer(timeout, lambda: store.multi_get(keys))]
+    # The group server would refuse only some ranks, and leave the others waiting for them.
+    in_clear = [number for number, (_, _, encrypts) in enumerate(met) if not encrypts]
+    if 0 < len(in_clear) < size:
+        raise AuthenticationError(
+            f"some ranks encrypt their traffic, but not {name_ranks(in_clear)}; "
+            f"set {ENCRYPT_VARIABLE}=1 on every host of a job"
+        )
+    return [(host, has_token) for host, has_token, _ in met]
 
 
 def _first_host(store: Any, prefix: str, rank: int, timeout: float) -> str:
@@ -167,6 +180,8 @@ def _ask_master(
     stores = rendezvous("env://", rank, size, timeout=timedelta(seconds=timeout))
     store = _answer(timeout, lambda: next(stores)[0])
     key = f"sparseloom/{job_key(os.environ)}"
+    if master is not None:
+        _meet(store, key, rank, size, timeout, _LATE_IN_JOB)
     return _share_server(store, key, rank, size, master, token, timeout)
 
 
