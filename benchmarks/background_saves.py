@@ -53,7 +53,8 @@ def measure(shape: Shape, folder: Path, **options: object) -> list[float]:
         expected = model.tables["feature0"].lookup(raw_ids[0])
         started, (saving, pause) = time.perf_counter(), save(background=True)
         meanwhile = speed_while(lambda _: not saving.done())  # noqa: B023
-        results.append((plain, time.perf_counter() - started, pause, meanwhile / before))
+        whole, after = time.perf_counter() - started, speed_while(lambda seconds: seconds < 1)
+        results.append((plain, whole, pause, 2 * meanwhile / (before + after)))
     saved = sl.read_table(saving.result(), "tables.feature0")
     assert torch.equal(saved.lookup(raw_ids[0]), expected)
     return [statistics.median(column) for column in zip(*results[1:], strict=True)]

@@ -38,11 +38,12 @@ from .layout import (
 from .merging import RECORDED
 from .rows import prefetch_record
 
-# The copies, in int64 words: how many there are and how many fit, and the address of the bits and
-# their number. KEPT_USAGE is 0, or leads to the rows' usage records in place of the table's own.
-SIZE, ROOM, BITS, FROZEN_ROWS, KEPT_USAGE = range(5)
+# The copies, in int64 words: how many there are, how many have their weights and state, and how
+# many fit; then the address of the bits, and their number. KEPT_USAGE is 0, or leads to the rows'
+# usage records in place of the table's own.
+SIZE, COMPLETE, ROOM, BITS, FROZEN_ROWS, KEPT_USAGE = range(6)
 # The address of an array with an entry for each copy. The last three may be 0.
-OUT_ROWS, OUT_IDS, OUT_VERSIONS, OUT_WEIGHTS, OUT_STATE, OUT_USAGE, OUT_COUNTS = range(5, 12)
+OUT_ROWS, OUT_IDS, OUT_VERSIONS, OUT_WEIGHTS, OUT_STATE, OUT_USAGE, OUT_COUNTS = range(6, 13)
 # In place of the position to go on from, once all rows are copied.
 DONE = -1
 _AHEAD = 16
@@ -74,6 +75,8 @@ def _fill(view: int, copies: int, first: int, has_ids: bool) -> None:
     for i in range(first - _AHEAD, size):
         if i + _AHEAD < size:
             prefetch(record(view, TAGS, field(rows, i + _AHEAD)))
+            if field(view, USAGE):
+                prefetch(record(view, USAGE, field(rows, i + _AHEAD)))
             if in_memory:
                 prefetch_record(view, WEIGHTS, field(rows, i + _AHEAD))
                 if state > 4:
@@ -118,7 +121,10 @@ def _copy(view: int, copies: int, rows: int, ids: int, start: int, count: int) -
             size += _set_bit(bits, row)
         start += 1
     set_field(copies, SIZE, size)
-    _fill(view, copies, first, ids != 0)
+    if size > first:
+        _fill(view, copies, first, ids != 0)
+    if not field(view, TIER):
+        set_field(copies, COMPLETE, size)
     return start if start < count else DONE
 
 
@@ -150,10 +156,14 @@ def keep_buckets(
     counter: int, gradient: int, size: int, bits: int, numbers: int, buckets: int
 ) -> None:
     """Append the admission counter's buckets that a step is the first to change."""
+    first = kept = field(size, 0)
     for i in range(field(gradient, COUNT) * (field(gradient, RECORDED) != 0)):
         if field(field(gradient, ROWS), i) == ABSENT:
             bucket = bucket_of(counter, field(field(gradient, IDS), i))
             if _set_bit(bits, (bucket - counter) // LINE_BYTES):
-                set_field(numbers, field(size, 0), (bucket - counter) // LINE_BYTES)
-                copy_bytes(buckets + LINE_BYTES * field(size, 0), bucket, LINE_BYTES)
-                set_field(size, 0, field(size, 0) + 1)
+                prefetch(bucket)
+                set_field(numbers, kept, (bucket - counter) // LINE_BYTES)
+                kept += 1
+    for i in range(first, kept):
+        copy_bytes(buckets + LINE_BYTES * i, counter + LINE_BYTES * field(numbers, i), LINE_BYTES)
+    set_field(size, 0, kept)

@@ -28,6 +28,7 @@ _FIRST_BATCH_BYTES, _BATCHES_PER_MEMORY_CHECK = 1 << 20, 8
 # A write to the usage records of more than one row in so many copies all of those, and no rows.
 _ROWS_PER_USAGE_WRITE = 8
 _USAGE_AT_ONCE = 1 << 16
+_NOT_KEPT = "the old values of rows that changed could not be kept: {}"
 
 # Those that writers must still tell.
 frozen_now: "set[FrozenRows]" = set()
@@ -48,10 +49,8 @@ class Batch:
         state = self.state if self.state.size else None
         arrays = self.rows, self.ids, self.versions, self.weights, state, self.usage, self.counts
         source = address(frozen.bits), frozen.used_rows, address(frozen.kept_usage)
-        self.words = packed([0, room, *source, *map(address, arrays)])
+        self.words = packed([0, 0, room, *source, *map(address, arrays)])
         self.address = self.words.address
-        # Those of a table on disk get their weights and state after the kernel.
-        self.complete = 0
 
     def __len__(self) -> int:
         size: int = self.words[freezing.SIZE]
@@ -71,7 +70,7 @@ def _for_writers(
         try:
             method(self, *arguments, **options)
         except Exception as error:
-            self.close(f"the old values of rows that changed could not be kept: {error}")
+            self.close(_NOT_KEPT.format(error))
 
     return guarded
 
@@ -94,6 +93,7 @@ class FrozenRows:
         self.is_finished = False
         # The last one is being filled.
         self._batches: deque[Batch] = deque()
+        self._filling = self._without_room = Batch(self, 0)
         self._failure: str | None = None
 
     def start(self) -> None:
@@ -103,7 +103,7 @@ class FrozenRows:
     def close(self, failure: str = "the copy was ended") -> None:
         self._failure = self._failure or failure
         self._stop_listening()
-        self._batches = deque()
+        self._batches, self._filling = deque(), self._without_room
         self._counter = self.kept_usage = None
 
     @property
@@ -127,6 +127,7 @@ class FrozenRows:
         if self._position is not None:
             self._advance()
         if self._position is None:
+            self._complete()
             self._stop_listening()
             self.is_finished = True
 
@@ -136,15 +137,20 @@ class FrozenRows:
         self._raise_failure()
         return batches.popleft() if len(batches) > (not self.is_finished) else None
 
-    @_for_writers
     def before_step(self, gradient: int) -> None:
         """Takes a `GradientBuffer`'s address, once its rows have been found."""
-        if self._counter is not None:
-            self._counter.before_step(gradient)
-        view, start = self.storage.view.address, 0
-        while start != freezing.DONE:
-            start = freezing.copy_rows_of_step(view, self._open_batch().address, gradient, start)
-            self._complete()
+        try:  # not `_for_writers`, since a small step would feel that call
+            if self._counter is not None:
+                self._counter.before_step(gradient)
+            view = self.storage.view
+            start = freezing.copy_rows_of_step(view.address, self._filling.address, gradient, 0)
+            while start != freezing.DONE:
+                batch = self._open_batch()
+                start = freezing.copy_rows_of_step(view.address, batch.address, gradient, start)
+            if view.tier is not None:
+                self._complete()
+        except Exception as error:
+            self.close(_NOT_KEPT.format(error))
 
     @_for_writers
     def before_write(self, rows: int, count: int) -> None:
@@ -180,8 +186,8 @@ class FrozenRows:
         for start in range(0, self.used_rows, _USAGE_AT_ONCE):
             rows = np.arange(start, min(start + _USAGE_AT_ONCE, self.used_rows))
             kept[start : start + len(rows)] = read_usage(self.storage, rows)
-        batch = self._open_batch()
-        batch.words[freezing.ROOM] = len(batch)  # it reads the table's own, so it must take no more
+        # This one reads the table's own records, so it must take no more rows.
+        self._filling.words[freezing.ROOM] = len(self._filling)
         self.kept_usage = kept
 
     @_for_writers
@@ -209,33 +215,33 @@ class FrozenRows:
         self._position = following
 
     def _copy(self, rows: int, ids: int, count: int) -> None:
-        view, start = self.storage.view.address, 0
+        view = self.storage.view.address
+        start = freezing.copy_rows(view, self._filling.address, rows, ids, 0, count)
         while start != freezing.DONE:
             start = freezing.copy_rows(view, self._open_batch().address, rows, ids, start, count)
-            self._complete()
+        self._complete()
 
     def _open_batch(self) -> Batch:
-        batches = self._batches
-        if batches:
-            self._complete()  # in case of Ctrl-C, which then also stopped the write
-            if batches[-1].room:
-                return batches[-1]
-        if len(batches) % _BATCHES_PER_MEMORY_CHECK == _BATCHES_PER_MEMORY_CHECK - 1:
-            require_memory(_BATCHES_PER_MEMORY_CHECK * self.batch_bytes, "keeping them")
-        batches.append(Batch(self, self._batch_rows()))
-        return batches[-1]
+        self._complete()  # in case of Ctrl-C, which then also stopped the write
+        if not self._filling.room:
+            if len(self._batches) % _BATCHES_PER_MEMORY_CHECK == _BATCHES_PER_MEMORY_CHECK - 1:
+                require_memory(_BATCHES_PER_MEMORY_CHECK * self.batch_bytes, "keeping them")
+            self._batches.append(batch := Batch(self, self._batch_rows()))
+            self._filling = batch
+        return self._filling
 
     def _batch_rows(self) -> int:
         return min(self.batch_bytes // self.storage.view.row_bytes, self.used_rows) + 1
 
     def _complete(self) -> None:
-        batch, storage = self._batches[-1], self.storage
-        size = batch.words[freezing.SIZE]
-        if storage.view.tier is not None and batch.complete < size:
+        """The kernel leaves out the weights and state of a table on disk."""
+        batch = self._filling
+        complete, size = batch.words[freezing.COMPLETE], batch.words[freezing.SIZE]
+        if complete < size:
             arrays = batch.rows, batch.ids, batch.weights, batch.state
-            tiered: Any = storage
-            tiered.copy_rows(*(each[batch.complete : size] for each in arrays))
-        batch.complete = size
+            tiered: Any = self.storage
+            tiered.copy_rows(*(each[complete:size] for each in arrays))
+            batch.words[freezing.COMPLETE] = size
 
     def _stop_listening(self) -> None:
         self.storage.frozen = tuple(each for each in self.storage.frozen if each is not self)

@@ -78,16 +78,17 @@ class FrozenCounter:
 
     def __init__(self, counter: AdmissionCounter) -> None:
         self._counter, self._size = counter, packed([0])
-        self._is_kept: Words | None = None
+        self._addresses: tuple[int, ...] = ()
 
     def before_step(self, gradient: int) -> None:
-        if self._is_kept is None:  # pages that are never written take no memory
+        if not self._addresses:  # pages that are never written take no memory
             buckets = admission.COUNTER_BYTES // layout.LINE_BYTES
             self._numbers = np.empty(buckets, np.int64)
             self._buckets = np.empty((buckets, admission.BUCKET_ENTRIES), _ENTRY)
             self._is_kept = np.zeros(buckets // 64, np.int64)
-        arrays = map(address, (self._is_kept, self._numbers, self._buckets))
-        freezing.keep_buckets(self._counter.address, gradient, self._size.address, *arrays)
+            arrays = self._is_kept, self._numbers, self._buckets
+            self._addresses = self._size.address, *map(address, arrays)
+        freezing.keep_buckets(self._counter.address, gradient, *self._addresses)
 
     def since(self, first_step: int | None, steps: int) -> Sightings:
         """The ids seen from `first_step` on, each with its count, step and place in its bucket."""

@@ -13,6 +13,7 @@ from weakref import WeakKeyDictionary
 
 import msgspec
 
+from ...comm.rpc.wire import Fields
 from ...core.errors import CheckpointError, SparseloomError
 from ..backend import TableBackend
 from ..local.journal import Mark, are_changes_known
@@ -29,8 +30,9 @@ SMALLEST_PIECE_BYTES, _LARGEST_PIECE_BYTES, _PIECES_PER_COPY = 1 << 20, 4 << 20,
 _ATTEMPTS_FOR_EDITS, _MOST_ATTEMPTS, _REMEMBERED_VERSIONS = 64, 512, 8
 # Shards whose counters differ for this long are not in the middle of a step: one missed a write.
 _SETTLING_SECONDS = 1.0
-# Locks are not fair, so a reader beside training must leave them alone for a while.
-_REST_PER_LOCKED = 4
+# A gentle reader's share of the tables' locks. While steps come, it is also its share of a core:
+# even on a core of its own, it slows them through the GIL and the caches.
+_ONE_PART_IN = 4
 
 
 class Sink(Protocol):
@@ -121,16 +123,22 @@ class Part(msgspec.Struct):
         self, tables: Mapping[str, TableBackend], gently: bool = False
     ) -> Iterator[list[tuple[str, Tensors]]]:
         """The pieces of each reply, with their tables' keys."""
-        shard, has_more, locked = tables[self.keys[0]].shards[self.shard], True, 0.0
+        shard = tables[self.keys[0]].shards[self.shard]
         request = {"copy": self.copy, "size": self.piece_bytes, "since": self.since}
-        while has_more:
+        earlier: Fields = {"more": True, "locked": 0.0}
+        while earlier["more"]:
+            began, worked = time.perf_counter(), time.thread_time()
             fields, frames = ask(shard, "pieces", request)
-            rested_at = time.perf_counter() + _REST_PER_LOCKED * (fields["locked"] - locked)
+            answered, request = time.perf_counter(), {**request, "since": None}
             pieces = tensor_bytes.unnest(tensor_bytes.decode(frames)).values()
-            request, has_more, locked = {**request, "since": None}, fields["more"], fields["locked"]
             yield [(self.keys[n], each) for n, each in zip(fields["tables"], pieces, strict=True)]
-            if gently and has_more and (rest := rested_at - time.perf_counter()) > 0:
-                time.sleep(rest)
+            if gently and fields["more"]:
+                # Locks are not fair, so a reader must leave them alone for a while.
+                until = answered + (_ONE_PART_IN - 1) * (fields["locked"] - earlier["locked"])
+                if fields["steps"] != earlier.get("steps"):
+                    until = max(until, began + _ONE_PART_IN * (time.thread_time() - worked))
+                time.sleep(max(until - time.perf_counter(), 0))
+            earlier = fields
 
 
 class Copy:

@@ -19,7 +19,7 @@ from ..protocol.safetensors_codec import Tensors
 from .pieces import TableFacts
 
 # Steps on a table on disk hold its lock nearly all the time.
-_TURN_PER_WAIT, _MOST_BATCHES_IN_A_TURN = 0.2, 16
+_TURN_PER_WAIT, _MOST_BATCHES_IN_A_TURN = 0.3, 16
 
 
 class Moment(msgspec.Struct):
@@ -173,6 +173,11 @@ class FrozenTables:
     def seconds_locked(self) -> float:
         """For how long its reads have kept writers waiting so far."""
         return sum(each.seconds_locked for each in self._tables)
+
+    @property
+    def steps(self) -> int:
+        """It rises for as long as the tables are trained."""
+        return sum(each.rows.storage.steps for each in self._tables)
 
     def read(self, size: int) -> list[tuple[int, Tensors]]:
         """Pieces of about `size` bytes in all, or none, each with its table's number."""

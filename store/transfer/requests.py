@@ -109,7 +109,7 @@ class CopyRequests:
         except BaseException:
             self._end_copy(asked.copy)  # no later read may go on without these pieces
             raise
-        progress = {"more": frozen.has_more, "locked": frozen.seconds_locked}
+        progress = {"more": frozen.has_more, "locked": frozen.seconds_locked, "steps": frozen.steps}
         request.reply({"tables": [number for number, _ in pieces], **progress}, frames)
 
     def _thaw(self, request: Request) -> None:

@@ -214,7 +214,7 @@ def raise_during_an_endless_save(folder):
         if op != "pieces":
             return ask(shard, op, fields)
         time.sleep(0.05)
-        return {"tables": [], "more": True, "locked": 0}, tensor_bytes.encode({})
+        return {"tables": [], "more": True, "locked": 0, "steps": 0}, tensor_bytes.encode({})
 
     model, copier.ask = Training().model, give_nothing
     sl.save_checkpoint(folder, model, background=True)
