@@ -14,7 +14,12 @@ from ...core.checks import check_choice, check_int, check_seconds
 from ...core.dispatch import apply
 from ...core.errors import InvalidArgumentError
 from ...ops.distributed.groups import GroupBarrier
-from ...store.checkpoints.background import GRACE_SECONDS, break_off_saves, settle_saves, wait_for_saves
+from ...store.checkpoints.background import (
+    GRACE_SECONDS,
+    break_off_saves,
+    settle_saves,
+    wait_for_saves,
+)
 from ..tracing.context import current_capture
 from .job_store import open_job_store
 

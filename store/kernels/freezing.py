@@ -13,6 +13,8 @@ from ...core.native.intrinsics import (
     load_u32,
     load_word,
     prefetch,
+    release_fence,
+    release_word,
     set_field,
     store_u32,
 )
@@ -166,4 +168,5 @@ def keep_buckets(
                 kept += 1
     for i in range(first, kept):
         copy_bytes(buckets + LINE_BYTES * i, counter + LINE_BYTES * field(numbers, i), LINE_BYTES)
-    set_field(size, 0, kept)
+    release_word(size, kept)  # for a reader without the lock
+    release_fence()

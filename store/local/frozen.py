@@ -76,7 +76,7 @@ def _for_writers(
 
 
 class FrozenRows:
-    """Call `start`, then `read_on` and `take_batch` until both are done, and in any case `close`."""
+    """Call `start`, then `read_on` and `take_batch` to the end, and in any case `close`."""
 
     def __init__(
         self, storage: Storage, admission: AdmissionCounter | None, weights_only: bool
@@ -107,19 +107,16 @@ class FrozenRows:
         self._counter = self.kept_usage = None
 
     @property
-    def has_counter(self) -> bool:
-        return self._counter is not None
-
-    @property
     def has_batch(self) -> bool:
         return len(self._batches) > (not self.is_finished)
 
-    def take_sightings(self, first_step: int | None, steps: int) -> Sightings:
-        """If it `has_counter`, before it is read."""
-        self._check()
-        counter, self._counter = self._counter, None
-        assert counter is not None
-        return counter.since(first_step, steps)
+    def take_sightings(self, first_step: int | None, steps: int) -> Sightings | None:
+        """Before any row is read. This needs no lock."""
+        counter = self._counter
+        found = None if counter is None else counter.since(first_step, steps)
+        self._counter = None
+        self._raise_failure()
+        return found
 
     def read_on(self) -> None:
         """Look at the next few rows. At the end it `is_finished`."""
@@ -140,8 +137,8 @@ class FrozenRows:
     def before_step(self, gradient: int) -> None:
         """Takes a `GradientBuffer`'s address, once its rows have been found."""
         try:  # not `_for_writers`, since a small step would feel that call
-            if self._counter is not None:
-                self._counter.before_step(gradient)
+            if (counter := self._counter) is not None:
+                counter.before_step(gradient)
             view = self.storage.view
             start = freezing.copy_rows_of_step(view.address, self._filling.address, gradient, 0)
             while start != freezing.DONE:

@@ -74,7 +74,7 @@ class AdmissionCounter:
 
 
 class FrozenCounter:
-    """An `AdmissionCounter` as it is now. Its table's lock is held for every call."""
+    """An `AdmissionCounter` as it is now."""
 
     def __init__(self, counter: AdmissionCounter) -> None:
         self._counter, self._size = counter, packed([0])
@@ -91,18 +91,28 @@ class FrozenCounter:
         freezing.keep_buckets(self._counter.address, gradient, *self._addresses)
 
     def since(self, first_step: int | None, steps: int) -> Sightings:
-        """The ids seen from `first_step` on, each with its count, step and place in its bucket."""
-        entries = self._counter.entries
+        """The ids seen from `first_step` on, each with its count, step and place in its bucket.
+
+        It needs no lock: a bucket that changes while it is read has been kept by then.
+        """
+        places, ids, details = _seen(self._counter.entries, first_step, steps)
         if kept := self._size[0]:
-            buckets = entries.view(np.uint8).reshape(-1, layout.LINE_BYTES).copy()
-            buckets[self._numbers[:kept]] = self._buckets[:kept].view(np.uint8)
-            entries = buckets.reshape(-1).view(_ENTRY)
-        count, seen = entries["count"], entries["seen"]
-        if first_step is None:
-            places = np.flatnonzero(count)
-        else:
-            # A count of 0 is a change too: the id got its row.
-            is_recent = seen - np.uint32(first_step & 0xFFFFFFFF) < min(steps - first_step, 2**31)
-            places = np.flatnonzero(is_recent & ((count | seen) != 0))
-        columns = [count[places], seen[places], places % admission.BUCKET_ENTRIES]
-        return entries["id"][places], np.stack(columns, axis=1).astype(np.uint32)
+            is_live = ~np.isin(places // admission.BUCKET_ENTRIES, self._numbers[:kept])
+            _, old_ids, old_details = _seen(self._buckets[:kept].reshape(-1), first_step, steps)
+            ids = np.concatenate([ids[is_live], old_ids])
+            details = np.concatenate([details[is_live], old_details])
+        return ids, details
+
+
+def _seen(
+    entries: NDArray[np.void], first_step: int | None, steps: int
+) -> tuple[Words, Words, NDArray[np.uint32]]:
+    count, seen = entries["count"], entries["seen"]
+    if first_step is None:
+        places = np.flatnonzero(count != 0)
+    else:
+        # A count of 0 is a change too: the id got its row.
+        is_recent = seen - np.uint32(first_step & 0xFFFFFFFF) < min(steps - first_step, 2**31)
+        places = np.flatnonzero(is_recent & ((count | seen) != 0))
+    columns = [count[places], seen[places], places % admission.BUCKET_ENTRIES]
+    return places, entries["id"][places], np.stack(columns, axis=1).astype(np.uint32)

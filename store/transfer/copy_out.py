@@ -67,10 +67,10 @@ class _FrozenTable:
         since, steps = self._since, self.moment.mark.steps
         if since is not None and len(erased := self._erasures.since(since)):
             piece["erased"] = erased
-        if self.rows.has_counter and (since is None or since.steps != steps):
-            with self._turn():
-                ids, details = self.rows.take_sightings(since and since.steps, steps)
-            piece.update({"sighted": ids, "sightings": details} if len(ids) else {})
+        if since is None or since.steps != steps:
+            found = self.rows.take_sightings(None if since is None else since.steps, steps)
+            if found is not None and len(found[0]):
+                piece.update(sighted=found[0], sightings=found[1])
         return piece
 
     def next_piece(self, size: int) -> Tensors | None:
@@ -193,7 +193,7 @@ class FrozenTables:
                 elif piece:
                     pieces.append((number, piece))
                     room -= tensor_bytes.size_of(piece)
-                elif not self._unbegun and self._tables[number].moment.bytes > size:
+                elif self._tables[number].moment.bytes > size:
                     break  # a long search must not hold up the server
         return pieces
 

@@ -155,7 +155,8 @@ def test_a_copy_that_has_missed_an_eviction_fails(store, tmp_path):
         with interrupting, pytest.raises(KeyboardInterrupt):
             table.update([99], torch.ones(1, 3))
 
-    with writing_meanwhile(interrupted_write), pytest.raises(sl.CheckpointError, match="interrupt"):
+    writes, refusal = [interrupted_write], pytest.raises(sl.CheckpointError, match="interrupted")
+    with writing_meanwhile(lambda: writes and writes.pop()()), refusal:
         save(tmp_path, table)
 
 

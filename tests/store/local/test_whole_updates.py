@@ -74,7 +74,7 @@ def test_ctrl_c_between_any_two_bytecodes(monkeypatch, threads, stride):
     expected.step()
     after, evicted = expected.state(), erased_since(expected.tables[1], expected.mark)
     # Making and reading all 16 MiB of admission counts for each bytecode would take minutes.
-    entries = expected.tables[1].retention.admission._entries
+    entries = expected.tables[1].retention.admission.entries
     places = np.flatnonzero(entries["count"] | entries["seen"])
     seen_after = entries[places].tolist()
 
