@@ -127,7 +127,8 @@ def save_checkpoint(
         threads_own = contextlib.ExitStack()
         threads_own.callback(frozen.close)
         shards = [shard for table in backends.values() for shard in table.shards]
-        future = start_in_background(str(folder), shards, lambda: write(threads_own))
+        locks = [table.lock for table in backends.values() if not table.is_served]
+        future = start_in_background(str(folder), shards, locks, lambda: write(threads_own))
         resources.pop_all()
         return future
 

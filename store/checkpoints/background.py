@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future, wait
 from typing import Any
 
-from ...core.errors import CheckpointError, SparseloomError
+from ...core.errors import CheckpointError, InvalidArgumentError, SparseloomError
 from ...core.process.cores import give_way
 from ...core.process.exit_status import at_exit, at_worker_exit
 
@@ -20,9 +20,9 @@ _log = logging.getLogger(__name__)
 class _Outcome(Future[Any]):
     """An error that somebody has asked it for is not raised again."""
 
-    def __init__(self, what: str, shards: Iterable[object]) -> None:
+    def __init__(self, what: str, shards: Iterable[object], locks: Iterable[Any]) -> None:
         super().__init__()
-        self.what, self.shards = what, set(shards)
+        self.what, self.shards, self._locks = what, set(shards), list(locks)
         self.was_seen = self.is_broken_off = False
 
     def result(self, timeout: float | None = None) -> Any:
@@ -30,9 +30,19 @@ class _Outcome(Future[Any]):
         return super().result()
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
+        if timeout is None:
+            self.refuse_endless_wait()
         error = super().exception(timeout)
         self.was_seen = True
         return error
+
+    def refuse_endless_wait(self) -> None:
+        if not self.done() and any(lock._is_owned() for lock in self._locks):
+            raise InvalidArgumentError(
+                f"cannot wait for the background save to {self.what} in the middle of a call that "
+                "holds its tables, as a signal handler may be; set a flag there, and act on it "
+                "between steps"
+            )
 
 
 # Oldest first. A dict, since each of its operations is atomic under Ctrl-C and threads.
@@ -41,10 +51,11 @@ _watched_processes: set[int] = set()
 
 
 def start_in_background(
-    what: str, shards: Iterable[object], save: Callable[[], Any]
+    what: str, shards: Iterable[object], locks: Iterable[Any], save: Callable[[], Any]
 ) -> Future[Any]:
+    """`save` reads from these shards, and takes these re-entrant locks."""
     # In a list, so that the tables are let go before anybody learns the outcome.
-    outcome, saves = _Outcome(what, shards), [save]
+    outcome, saves = _Outcome(what, shards, locks), [save]
     outcome.set_running_or_notify_cancel()
 
     def run() -> None:
@@ -69,18 +80,25 @@ def start_in_background(
         at_worker_exit(settle_saves)
     # Not a daemon: it must end before the exit handlers close the libraries that it uses.
     thread = threading.Thread(target=run, name="sparseloom-save", daemon=False)
-    _unsettled[thread] = outcome
     try:
+        _unsettled[thread] = outcome
         thread.start()
     except RuntimeError:
         del _unsettled[thread]
+        raise
+    except BaseException:
+        # After Ctrl-C the thread may run. The caller has this error, and no later save needs one.
+        outcome.is_broken_off = outcome.was_seen = True
         raise
     return outcome
 
 
 def wait_for_saves(shard: object = None, seconds: float | None = None) -> None:
     """For those that read from this shard, or for all."""
-    wait([each for each in _of_other_threads() if shard is None or shard in each.shards], seconds)
+    outcomes = [each for each in _of_other_threads() if shard is None or shard in each.shards]
+    for each in outcomes if seconds is None else ():
+        each.refuse_endless_wait()
+    wait(outcomes, seconds)
 
 
 def settle_saves() -> None:
@@ -106,6 +124,11 @@ def raise_if_broken_off() -> None:
     outcome = _unsettled.get(threading.current_thread())
     if outcome is not None and outcome.is_broken_off:
         raise CheckpointError("the save was broken off, since the program is ending")
+
+
+def pools_take_work() -> bool:
+    """Python stops them when the main thread ends, before other threads and exit handlers do."""
+    return threading.main_thread().is_alive()
 
 
 def _of_other_threads() -> list[_Outcome]:

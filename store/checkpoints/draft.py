@@ -122,20 +122,22 @@ class _BucketDraft(Draft):
 
 @contextmanager
 def drafting(folder: Path | Url) -> Iterator[Draft]:
-    """On a disk, no other process saves or loads there during the block."""
+    """On a disk, no other process saves there during the block, but loads go on."""
     if isinstance(folder, Url):
         with closing(_BucketDraft(folder)) as in_bucket:
             yield in_bucket
         return
     if not versions_in(folder):
         make_folder(folder)
-    with holding(folder, to_write=True), closing(_FolderDraft(folder)) as draft:
+    with holding(folder, to_write=True, only_adds=True), closing(_FolderDraft(folder)) as draft:
         yield draft
 
 
 def find_draft(folder: Path | Url, sign: list[str]) -> Path | Url | None:
     """Another process's draft, if this one can write to it."""
-    path = folder / sign[0]
+    path, is_in_bucket = folder / sign[0], len(sign) > 1
+    if is_in_bucket != isinstance(path, Url):
+        return None
     if isinstance(path, Path):
         return path if os.access(path, os.W_OK | os.X_OK) else None
     with suppress(OSError):

@@ -119,25 +119,30 @@ def remove_scraps(folder: Path) -> None:
 def prune(folder: Path | Url, keep: int) -> None:
     """Keeps the newest versions and their bases. The save has succeeded, so this raises nothing."""
     try:
-        versions = versions_in(folder)
-        needed = {each.path.name for path in versions[-keep:] for each in chain_to(path)}
-        # Deltas go before their bases, and each goes whole, so that whatever is left still loads.
-        old = [path.name for path in reversed(versions[:-keep]) if path.name not in needed]
-        if isinstance(folder, Path):
-            for name in old:
-                (folder / name).rename(scrap_path(folder))
-                sync(folder)
-            remove_scraps(folder)
-            return
-        for name in old:
-            (folder / name / MANIFEST_FILE).unlink(missing_ok=True)
-        # Also what failed saves have left, but no save that has begun since.
-        newest = max(map(_number, needed), default=0)
-        for name in _numbered_in(folder):
-            if _number(name) < newest and name not in needed and not _has_manifest(folder / name):
-                (folder / name).remove_tree()
+        with holding(folder, to_write=True) if isinstance(folder, Path) else nullcontext():
+            _prune(folder, keep)
     except (CheckpointError, OSError) as error:
         _log.warning("old checkpoints in %s could not be removed: %s", folder, error)
+
+
+def _prune(folder: Path | Url, keep: int) -> None:
+    versions = versions_in(folder)
+    needed = {each.path.name for path in versions[-keep:] for each in chain_to(path)}
+    # Deltas go before their bases, and each goes whole, so that whatever is left still loads.
+    old = [path.name for path in reversed(versions[:-keep]) if path.name not in needed]
+    if isinstance(folder, Path):
+        for name in old:
+            (folder / name).rename(scrap_path(folder))
+            sync(folder)
+        remove_scraps(folder)
+        return
+    for name in old:
+        (folder / name / MANIFEST_FILE).unlink(missing_ok=True)
+    # Also what failed saves have left, but no save that has begun since.
+    newest = max(map(_number, needed), default=0)
+    for name in _numbered_in(folder):
+        if _number(name) < newest and name not in needed and not _has_manifest(folder / name):
+            (folder / name).remove_tree()
 
 
 @contextmanager
@@ -150,8 +155,11 @@ def versions_to_read(path: Place) -> Iterator[list[Place]]:
 
 
 @contextmanager
-def holding(folder: Path, *, to_write: bool) -> Iterator[None]:
-    """Savers take turns, and remove nothing while another process reads."""
+def holding(folder: Path, *, to_write: bool, only_adds: bool = False) -> Iterator[None]:
+    """Savers take turns, and remove nothing while another process reads.
+
+    One that `only_adds` then holds the lock as a reader does, which still keeps savers out.
+    """
     try:
         flags = os.O_RDWR | os.O_CREAT if to_write else os.O_RDONLY
         descriptor = os.open(folder / LOCK_FILE, flags, 0o666)
@@ -162,6 +170,8 @@ def holding(folder: Path, *, to_write: bool) -> Iterator[None]:
     try:
         if descriptor is not None:
             _wait_for_lock(descriptor, fcntl.LOCK_EX if to_write else fcntl.LOCK_SH, folder)
+            if only_adds:
+                _wait_for_lock(descriptor, fcntl.LOCK_SH, folder)
         yield
     finally:
         if descriptor is not None:

@@ -17,6 +17,7 @@ from ..options import OptimizerSettings, TableOptions, options_from
 from ..protocol import safetensors_codec as tensor_bytes
 from ..protocol.safetensors_codec import Tensors
 from ..transfer.pieces import check_piece
+from .background import pools_take_work
 from .history import Version, chain_to, is_there, versions_to_read
 from .manifest import MANIFEST_FILE, ROWS_FILE_PREFIX, damaged, unreadable
 
@@ -134,6 +135,9 @@ def files_with(version: Version, pieces: Collection[int]) -> list[str]:
 
 
 def _read_ahead(version: Version, names: list[str]) -> Iterator[Tensors]:
+    if not pools_take_work():
+        yield from (_read(version, name) for name in names)
+        return
     with ThreadPoolExecutor(1, "sparseloom-checkpoint") as pool:
         reads = (pool.submit(_read, version, name) for name in names)
         current = next(reads, None)

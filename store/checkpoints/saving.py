@@ -94,7 +94,7 @@ class Save:
             with drafting(self.folder) as draft:
                 _refuse_other_kind(self.folder, notes)
                 manifest = self._write(draft, frozen, notes, files, incremental)
-                prune(self.folder, keep)
+            prune(self.folder, keep)
         size, seconds = sum(e.bytes for e in manifest.files.values()), time.monotonic() - started
         _log.info("saved %s: %s bytes in %.2f s", self.folder / draft.name, f"{size:,}", seconds)
         return draft.name

@@ -13,6 +13,7 @@ from ...core.urls import Url
 from ..protocol import safetensors_codec as tensor_bytes
 from ..protocol.safetensors_codec import Tensors
 from ..transfer.copier import SMALLEST_PIECE_BYTES, Part
+from .background import pools_take_work
 from .manifest import ROWS_FILE_PREFIX, FileSummary
 
 # One file waits for the disk while the next is written and a third is gathered.
@@ -32,7 +33,8 @@ class Files:
 
     def add(self, name: str, tensors: Tensors) -> None:
         """The arrays must not change until `finish` has returned."""
-        if self._pool is None:
+        if self._pool is None or not pools_take_work():
+            self._wait_until(0)
             self._written[name] = _write_file(self._folder / name, tensors)
             return
         self._wait_until(_WRITERS - 1)

@@ -342,16 +342,18 @@ class TieredStorage(Storage):
 
     @_once_tiered
     def changed_rows(
-        self, since: int, moment: int, start: int, most: int
+        self, since: int, moment: int, used: int, start: int, most: int
     ) -> tuple[Words, int | None]:
         """In the order of the disk, which is listed once for a `moment`. A position names that
         list. A pass whose list has gone starts again by row number, which no other can disturb."""
         key = moment, since
         if start and (key not in self._orders or self._orders[key][0] != start >> 32):
-            return super().changed_rows(since, moment, 0 if start >> 32 else start, most)
+            return super().changed_rows(since, moment, used, 0 if start >> 32 else start, most)
         if key not in self._orders:
             self._order_count = self._order_count % (1 << 20) + 1
-            self._orders[key] = self._order_count, self._disk_order(since)
+            order = self._disk_order(since)
+            has_grown = used < self.header[layout.USED_ROWS]
+            self._orders[key] = self._order_count, order[order < used] if has_grown else order
             if len(self._orders) > _KEPT_ORDERS:
                 del self._orders[next(iter(self._orders))]
         (serial, order), first = self._orders[key], start & words.NONE

@@ -158,9 +158,13 @@ class FrozenRows:
         self._erasures += count
 
     @_for_writers
-    def after_eviction(self, victims: Words, count: int) -> None:
-        """A write chooses its victims as it ends, and only the next one could reuse their rows."""
-        if count <= len(victims):
+    def after_eviction(self, victims: Words, erasures_before: int) -> None:
+        """A write chooses its victims as it ends, and only the next one could reuse their rows.
+
+        It may be repeated.
+        """
+        count = self.storage.erasures - erasures_before
+        if self._erasures == erasures_before and count <= len(victims):
             rows = np.empty(count, np.int64)
             freezing.list_freed(self.storage.view.address, rows)
             self._copy(address(rows), address(victims), count)
@@ -206,7 +210,7 @@ class FrozenRows:
 
     def _advance(self) -> None:
         assert self._position is not None
-        wanted = self.since, self._moment, self._position, self._batch_rows()
+        wanted = self.since, self._moment, self.used_rows, self._position, self._batch_rows()
         rows, following = self.storage.changed_rows(*wanted)
         self._copy(address(rows), 0, len(rows))
         self._position = following
@@ -241,7 +245,9 @@ class FrozenRows:
             batch.words[freezing.COMPLETE] = size
 
     def _stop_listening(self) -> None:
-        self.storage.frozen = tuple(each for each in self.storage.frozen if each is not self)
+        # One that `is_finished` is closed without the lock, while another may be starting.
+        if self in self.storage.frozen:
+            self.storage.frozen = tuple(each for each in self.storage.frozen if each is not self)
         frozen_now.discard(self)
 
 

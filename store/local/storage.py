@@ -339,7 +339,7 @@ class Storage:
     def note_evicted(self, victims: Words, erasures_before: int) -> None:
         if count := self.erasures - erasures_before:
             for each in self.frozen:
-                each.after_eviction(victims, count)
+                each.after_eviction(victims, erasures_before)
             self.journal.note_erased(victims[:count], count)
             self.note_touched(victims[:count], min(count, len(victims)))
 
@@ -496,15 +496,15 @@ class Storage:
         return out
 
     def changed_rows(
-        self, since: int, moment: int, start: int, most: int
+        self, since: int, moment: int, used: int, start: int, most: int
     ) -> tuple[Words, int | None]:
         """Rows that were written after the sequence `since`, from a position on, and the next one.
 
-        The calls of one pass give the same `moment`. A row that stays comes at least once. Each
-        call looks at few rows, so it may find none.
+        The calls of one pass give the same `moment`, and the row numbers that were `used` then:
+        a table may grow faster than it is read. A row that stays comes at least once. Each call
+        looks at few rows, so it may find none.
         """
-        rows, used = np.empty(most, np.int64), int(self.header[layout.USED_ROWS])
-        stop = min(start + max(most, _MOST_SCANNED), used)
+        rows, stop = np.empty(most, np.int64), min(start + max(most, _MOST_SCANNED), used)
         count = copying.list_changed(self.view.address, since, start, stop, rows)
         following = int(rows[-1]) + 1 if count == most else stop
         return rows[:count], following if following < used else None
@@ -513,7 +513,8 @@ class Storage:
         """In the order that is quickest to read, and in parts of `size` or a multiple of it."""
         start: int | None = 0
         while start is not None:
-            rows, start = self.changed_rows(copying.EVERY_ROW, self.sequence, start, size)
+            used = int(self.header[layout.USED_ROWS])
+            rows, start = self.changed_rows(copying.EVERY_ROW, self.sequence, used, start, size)
             yield rows
 
     def abandon(self) -> None:

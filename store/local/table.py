@@ -234,7 +234,11 @@ class ShardTable:
                 self.retention.restore(new, *self._sorted(layout.USAGE))
             evict_excess(new)
             new.trim()
+            admission = self.retention.admission
+            if admission and old.frozen:  # steps on the new rows would not tell those of a change
+                admission = admission.copy()
             forget_all()
+            self.retention.admission = admission
             self.storage, self.epoch = new, self.epoch + 1
             old.abandon()
 

@@ -140,8 +140,14 @@ class UpdatePlan:
             try:
                 run_tasks(updating.update, threads, *jobs.lists, *work, jobs.retains)
             finally:
-                for n, erasures in bounded:
-                    self.tables[n].storage.note_evicted(self._gradients[n].rows, erasures)
+                try:
+                    for n, erasures in bounded:
+                        self.tables[n].storage.note_evicted(self._gradients[n].rows, erasures)
+                except BaseException:  # Ctrl-C, which a save in flight should outlast
+                    for n, erasures in bounded:
+                        for each in self.tables[n].storage.frozen:
+                            each.after_eviction(self._gradients[n].rows, erasures)
+                    raise
 
     def _new_jobs(self) -> _Jobs:
         return _Jobs(self.tables, self._gradients)

@@ -68,6 +68,11 @@ class AdmissionCounter:
         self.entries = allocate(admission.COUNTER_BYTES).view(_ENTRY)
         self.address = address(self.entries)
 
+    def copy(self) -> "AdmissionCounter":
+        twin = AdmissionCounter()
+        twin.entries[:] = self.entries
+        return twin
+
     def restore(self, ids: Words, entries: NDArray[np.uint32], steps: int, exact: bool) -> None:
         """With `exact`, each takes its old place, which needs the same number of shards."""
         admission.restore(self.address, steps, address(ids), address(entries), len(ids), exact)

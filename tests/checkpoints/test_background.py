@@ -1,11 +1,14 @@
 """Saves that run beside training."""
 
 import concurrent.futures
+import contextlib
 import os
 import subprocess
 import sys
 import textwrap
+import threading
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -18,7 +21,11 @@ from training_job import Training
 
 import sparseloom as sl
 from sparseloom.comm.job import current_job
+from sparseloom.store.checkpoints import history
+from sparseloom.store.checkpoints.draft import drafting
+from sparseloom.store.checkpoints.reading import opened
 from sparseloom.store.local.frozen import frozen_now
+from sparseloom.store.local.updates import UpdatePlan
 from sparseloom.store.protocol import safetensors_codec as tensor_bytes
 from sparseloom.store.transfer import copier
 
@@ -69,6 +76,33 @@ def test_what_needs_a_save_waits_for_it(store, tmp_path, later):
     assert call.result(60) and saving.result().name == "checkpoint-000001"
 
 
+def test_others_may_read_the_folder_meanwhile_and_lose_no_file(store, tmp_path, monkeypatch):
+    churn(table := store.create_table("t", 2), 0)
+    first = save(tmp_path, table)
+    with contextlib.ExitStack() as reading:
+        with saves_held() as has_asked, monkeypatch.context() as patch:
+            saving = save(tmp_path, table, keep=1, background=True)
+            assert has_asked.wait(60)
+            patch.setattr(history, "_LOCK_SECONDS", 0.2)
+            checkpoint = reading.enter_context(opened(tmp_path))
+            assert checkpoint.path == first
+        eventually(lambda: len(history.versions_in(tmp_path)) == 2)
+        checkpoint.verify()
+        assert not saving.done()
+    assert [saving.result()] == history.versions_in(tmp_path)
+
+
+def test_no_other_saver_gets_in_meanwhile(store, tmp_path, monkeypatch):
+    churn(table := store.create_table("t", 2), 0)
+    with saves_held() as has_asked, monkeypatch.context() as patch:
+        saving = save(tmp_path, table, background=True)
+        assert has_asked.wait(60)
+        patch.setattr(history, "_LOCK_SECONDS", 0.2)
+        with pytest.raises(sl.CheckpointError, match="another process"), drafting(tmp_path):
+            pass
+    assert saving.result().name == "checkpoint-000001"
+
+
 def test_the_folder_is_that_of_the_call(store, tmp_path, monkeypatch):
     churn(table := store.create_table("t", 2), 0)
     monkeypatch.chdir(tmp_path)
@@ -96,6 +130,34 @@ def test_an_error_is_raised_once(store, tmp_path, later, caplog):
             calls[later]()
     assert save(tmp_path / "good", table).name == "checkpoint-000001"
     assert "Not a directory" in caplog.text and not frozen_now
+
+
+@pytest.mark.parametrize("later", ["result", "save", "shutdown"])
+def test_a_signal_handler_within_a_step_is_refused_a_wait_without_end(store, tmp_path, later):
+    churn(table := store.create_table("t", 2), 0)
+    expected = contents(table)
+    with saves_held():
+        saving = save(tmp_path, table, background=True)
+        calls = {"result": saving.result, "save": lambda: save(tmp_path, table)}
+        in_step = mock.patch.object(
+            UpdatePlan, "_keep_old_rows", side_effect=calls.get(later, sl.shutdown)
+        )
+        with in_step, pytest.raises(sl.InvalidArgumentError, match="set a flag there"):
+            table.update([1], torch.ones(1, 2))
+    assert_equal(contents(sl.read_table(saving.result(), "@0")), expected)
+
+
+def test_ctrl_c_as_the_thread_starts_leaves_no_error_for_the_next_save(store, tmp_path):
+    churn(table := store.create_table("t", 2), 0)
+
+    def start_and_interrupt(thread, start=threading.Thread.start):
+        start(thread)
+        raise KeyboardInterrupt
+
+    interrupting = mock.patch.object(threading.Thread, "start", start_and_interrupt)
+    with saves_held(), interrupting, pytest.raises(KeyboardInterrupt):
+        save(tmp_path, table, background=True)
+    assert save(tmp_path, table).name == "checkpoint-000001" and not frozen_now
 
 
 def test_bad_arguments_are_refused_by_the_call_itself(tmp_path):
@@ -237,6 +299,9 @@ def test_a_save_from_an_exit_handler_is_not_lost(run_python, tmp_path):
         import atexit, sparseloom as sl
         model = sl.Embedding(2)
         model.table.put([7], [[1.0, 2.0]])
+        atexit.register(lambda: sl.save_checkpoint("plain", other))
+        atexit.register(sl.load_checkpoint, "last", other := sl.Embedding(2))
         atexit.register(sl.save_checkpoint, "last", model, background=True)
     """)
-    assert len(sl.read_table(tmp_path / "last", "table")) == 1
+    for folder in ("last", "plain"):
+        assert sl.read_table(tmp_path / folder, "table").lookup([7]).tolist() == [[1.0, 2.0]]

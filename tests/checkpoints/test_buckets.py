@@ -16,6 +16,8 @@ from training_job import Training
 
 import sparseloom as sl
 from sparseloom.cli.main import main
+from sparseloom.core.urls import Url
+from sparseloom.store.checkpoints.draft import drafting, find_draft
 
 
 def versions(bucket):
@@ -163,6 +165,16 @@ def test_a_job_resumes_from_a_url_with_options(bucket):
     url = f"{bucket.url}/run?region=us-east-1"
     version = f"{bucket.url}/run/checkpoint-000001?region=us-east-1"
     assert run_on_ranks(save_and_resume, 2, url) == [version] * 2
+
+
+def test_a_host_helps_only_if_its_path_is_of_the_same_kind(bucket, tmp_path):
+    url = Url.parse(f"{bucket.url}/run")
+    older = save(tmp_path)
+    with drafting(url) as in_bucket, drafting(tmp_path) as on_disk:
+        assert in_bucket.name == older.name
+        assert find_draft(url, in_bucket.sign) == in_bucket.path
+        assert find_draft(tmp_path, on_disk.sign) == on_disk.path
+        assert find_draft(tmp_path, in_bucket.sign) is find_draft(url, on_disk.sign) is None
 
 
 def test_inspect_verifies_it(bucket, capsys):

@@ -12,7 +12,7 @@ import pytest
 import torch
 from checkpointed import NO_MODEL, base_of, churn, contents, load, save
 from helpers import assert_equal
-from table_servers import on_every_store
+from table_servers import on_every_store, on_stores
 
 import sparseloom as sl
 from sparseloom.store.embedded import EmbeddedTable
@@ -118,6 +118,25 @@ def test_a_copy_outlasts_new_optimizer_state_a_load_and_the_table_itself(
 
 
 @on_every_store
+def test_a_copy_has_no_admission_counts_from_after_a_state_dicts_load(store, tmp_path):
+    module = sl.Embedding(3, table=store.create_table("table", 3, admit_after=2))
+    table, copied = module.table, store.create_table("copied", 3, admit_after=2)
+    table.update([1], torch.ones(1, 3))
+
+    def write():
+        module.load_state_dict(module.state_dict())
+        table.update([1, 2], torch.ones(2, 3))
+
+    writes = [write]
+    with writing_meanwhile(lambda: writes and writes.pop()()):
+        save(tmp_path, table)
+    assert table.items()[0].tolist() == [1]
+    load(tmp_path, copied)
+    copied.update([1, 2], torch.ones(2, 3))
+    assert copied.items()[0].tolist() == [1]
+
+
+@on_every_store
 def test_sorted_rows_are_those_from_before_any_write(store):
     table, chance = store.create_table("table", 3), random.Random(0)
     churn(table, 0, steps=30)
@@ -158,6 +177,68 @@ def test_a_copy_that_has_missed_an_eviction_fails(store, tmp_path):
     writes, refusal = [interrupted_write], pytest.raises(sl.CheckpointError, match="interrupted")
     with writing_meanwhile(lambda: writes and writes.pop()()), refusal:
         save(tmp_path, table)
+
+
+@on_stores("embedded", "disk:embedded")
+def test_a_copy_outlasts_one_interrupt_in_a_step_that_evicts(store, tmp_path):
+    table = store.create_table("table", 3, max_rows=50)
+    table.put(torch.arange(50), torch.randn(50, 3))
+    expected, list_freed, interrupts = contents(table), frozen.freezing.list_freed, [1]
+
+    def interrupt_once(*arguments):
+        if interrupts and interrupts.pop():
+            raise KeyboardInterrupt
+        list_freed(*arguments)
+
+    def write():
+        interrupting = mock.patch.object(frozen.freezing, "list_freed", interrupt_once)
+        with interrupting, pytest.raises(KeyboardInterrupt):
+            table.update([98, 99], torch.ones(2, 3))
+        table.update([100, 101], torch.ones(2, 3))
+
+    writes = [write]
+    with writing_meanwhile(lambda: writes and writes.pop()()):
+        save(tmp_path, table)
+    assert_equal(contents(sl.read_table(tmp_path, "@0")), expected)
+
+
+@on_every_store
+def test_a_copy_ends_though_the_table_grows_faster_than_it_is_read(store, tmp_path):
+    table, blocks = store.create_table("table", 3), list(torch.arange(1000, 9000).view(-1, 40))
+    table.put(torch.arange(30), torch.randn(30, 3))
+    expected = contents(table)
+    with writing_meanwhile(lambda: blocks and table.update(blocks.pop(), torch.ones(40, 3))):
+        save(tmp_path, table)
+    assert len(blocks) > 100
+    assert_equal(contents(sl.read_table(tmp_path, "@0")), expected)
+
+
+def test_a_copy_may_start_while_a_finished_one_is_closed_without_the_lock(store):
+    table = store.create_table("table", 3)
+    table.put(torch.arange(5), torch.zeros(5, 3))
+    storage = table._handle.backend.storage
+    first, second = (frozen.FrozenRows(storage, None, False) for _ in range(2))
+    first.start()
+    first.read_on()
+    assert first.is_finished
+
+    class StartsTheSecond(tuple):
+        """As another thread would, just after the first has looked at the listeners."""
+
+        def __contains__(self, each):
+            return each in list(self)
+
+        def __iter__(self):
+            second.start()
+            return super().__iter__()
+
+    storage.frozen = StartsTheSecond()
+    first.close()
+    with contextlib.closing(second):
+        table.put([0], torch.ones(1, 3))
+        second.read_on()
+        batch = second.take_batch()
+    assert len(batch) == 5 and not batch.weights[:5].any()
 
 
 def test_only_the_rows_that_change_are_kept_and_each_once(store):
