@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import signal
 import sys
 import time
@@ -107,6 +108,7 @@ class Agent(HookedAgent):
             else:
                 news = f"{job_error(failures)}\n\nrestarting the ranks ({count})"
             print(news, file=sys.stderr, flush=True)
+        shutil.rmtree(self.attempt.folder, ignore_errors=True)
         self.attempt = Attempt(self._options, self._workspace.folder)
 
     def _begin_round(self, meeting: Meeting, rendezvous: Callable[[], None]) -> None:

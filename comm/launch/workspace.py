@@ -5,6 +5,7 @@ It imports only the standard library, and so starts in milliseconds.
 """
 
 import contextlib
+import fcntl
 import os
 import select
 import shutil
@@ -22,6 +23,10 @@ _OWNER_CHECK_SECONDS = 1.0
 class Workspace:
     def __init__(self) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="sparseloom-"))
+        # systemd-tmpfiles removes what has lain there for days, unless its folder is locked.
+        self._lock = os.open(self.folder, os.O_RDONLY)
+        with contextlib.suppress(OSError):  # the file system has no locks
+            fcntl.flock(self._lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
         self._groups: set[int] = set()
         self._watcher = subprocess.Popen(
             [sys.executable, "-I", "-S", __file__, str(self.folder), str(os.getpid())],
@@ -37,6 +42,7 @@ class Workspace:
     def __exit__(self, *_: object) -> None:
         self.kill_groups()
         shutil.rmtree(self.folder, ignore_errors=True)
+        os.close(self._lock)
         self._watcher.kill()
         self._watcher.communicate()
 

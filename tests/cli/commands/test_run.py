@@ -140,6 +140,20 @@ def test_a_rank_killed_before_joining_is_the_cause_and_is_not_waited_for(run, sc
     assert "then rank 0 failed: PeerLostError" in err
 
 
+def test_a_job_keeps_only_the_files_of_its_latest_start_and_locks_them(run, script):
+    path = script("""
+        import fcntl, pathlib
+        if os.environ["TORCHELASTIC_RESTART_COUNT"] != "2":
+            sys.exit(3)
+        workspace = pathlib.Path(os.environ["SPARSELOOM_SERVERS_FILE"]).parents[1]
+        try:  # as systemd-tmpfiles does before it removes old files
+            fcntl.flock(os.open(workspace, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            print("locked", len(list(workspace.iterdir())))
+    """)
+    assert run("run", "--max-restarts", 2, path)[:2] == (0, "[rank 0] locked 1\n")
+
+
 def test_a_failed_job_restarts_and_raw_torch_distributed_works(run, script):
     path = script("""
         if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
