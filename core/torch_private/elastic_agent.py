@@ -34,7 +34,7 @@ _NEEDED = (
     *("_restart_workers", "_shutdown", "_exit_barrier", "_pcontext", "_remaining_restarts"),
 )
 _LOGGING_CLASSES = (WorkerSpec, LocalElasticAgent, LogsSpecs, DynamicRendezvousHandler)
-_FATAL = 3
+_NATIVE_LOG_LEVEL, _FATAL = "FLAGS_caffe2_log_level", 3
 
 
 @contextlib.contextmanager
@@ -57,9 +57,9 @@ def silence_native_warnings() -> None:
     and the ranks would inherit it.
     """
     if "TORCH_CPP_LOG_LEVEL" not in os.environ:
-        with contextlib.suppress(ValueError):  # a torch that was built with glog stays noisy
+        with contextlib.suppress(ValueError):  # a torch without the flag only stays noisy
             library = ctypes.CDLL(torch._C.__file__)
-            ctypes.c_int.in_dll(library, "FLAGS_caffe2_log_level").value = _FATAL
+            ctypes.c_int.in_dll(library, _NATIVE_LOG_LEVEL).value = _FATAL
 
 
 def forget_master(rendezvous: object) -> None:

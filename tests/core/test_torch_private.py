@@ -3,6 +3,7 @@
 import ast
 import importlib
 import inspect
+import socket
 import textwrap
 from pathlib import Path
 
@@ -204,3 +205,17 @@ def test_tracing_says_which_name_it_lacks(run_python):
         print("done")
     """
     assert run_python(program) == "done"
+
+
+def test_launchers_meet_without_the_flag_that_silences_native_warnings(monkeypatch):
+    from sparseloom.comm.launch.meeting import Meeting
+    from sparseloom.comm.launch.rendezvous import Hosts
+
+    monkeypatch.delenv("TORCH_CPP_LOG_LEVEL", raising=False)
+    monkeypatch.setattr("sparseloom.core.torch_private.elastic_agent._NATIVE_LOG_LEVEL", "gone")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    met = []
+    with Meeting(Hosts(master_port=port)) as meeting:
+        meeting.hold(lambda: met.append(meeting.call(meeting.next_rendezvous)))
+    assert [(each.rank, each.world_size) for each in met] == [(0, 1)]
