@@ -5,7 +5,9 @@ kept for a table that has gone, and only a server that offers metrics imports pr
 """
 
 import errno
+import logging
 import os
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
@@ -20,6 +22,9 @@ METRICS_HOST_VARIABLE = "SPARSELOOM_METRICS_HOST"
 LOOPBACK = "127.0.0.1"
 
 _RETRY_SECONDS = 0.1
+_IDLE_SECONDS = 60.0
+
+_log = logging.getLogger(__name__)
 
 # One number, or one for each combination of the labels' values.
 Values = float | Mapping[Any, float]
@@ -109,8 +114,18 @@ class MetricsPort:
                         f"choose {remedy}"
                     ) from None
                 time.sleep(_RETRY_SECONDS)
+        # Or a client that vanishes keeps its thread for ever, and each health check that resets
+        # its connection prints a traceback.
+        server: Any = self._server
+        patient = server.RequestHandlerClass
+        server.RequestHandlerClass = type("Handler", (patient,), {"timeout": _IDLE_SECONDS})
+        server.handle_error = _note_broken_connection
         self.url = f"http://{format_address(host, self._server.server_port)}/metrics"
 
     def close(self) -> None:
         self._server.shutdown()
         self._server.server_close()
+
+
+def _note_broken_connection(_: object, client: tuple[Any, ...]) -> None:
+    _log.debug("a connection from %s for metrics broke: %r", client[0], sys.exception())

@@ -30,6 +30,7 @@ from ...core.logs import level_in_environment, logging_to_stderr
 from ..hosts import parse_address, usable_cores
 from ..metrics import MetricsPort, metrics_address_in_environment
 from . import server_guard, wire
+from .encryption import is_encryption_on
 from .service import Service
 
 _ROOT_PACKAGE = __name__.partition(".")[0]
@@ -276,8 +277,9 @@ def _offer_metrics(server: Any, host: str, first_port: int) -> MetricsPort:
 
 
 def run_logged(service: Service, metrics: MetricsPort | None) -> None:
-    where = f", with metrics at {metrics.url}" if metrics else ""
-    _log.info("the %s server has started at %s%s", service.name, service.address, where)
+    how = ", encrypted" if is_encryption_on() else ", in clear"
+    how += f", with metrics at {metrics.url}" if metrics else ""
+    _log.info("the %s server has started at %s%s", service.name, service.address, how)
     service.run()
     _log.info("the %s server at %s has stopped", service.name, service.address)
 

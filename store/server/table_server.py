@@ -147,7 +147,7 @@ class TableServer:
     def _join(self, request: service.Request) -> None:
         self._owners.add(request.client.hex())
         self._joins += 1
-        _log.info("client %s has connected", request.client.hex())
+        _log.info("client %.16s has connected", request.client.hex())
         greeting: Fields = {"owner": request.client.hex(), "placement": self._directory.placement}
         # Unlike the instance, the identity lasts as long as the tables do.
         snapshots = self._snapshots
@@ -166,7 +166,7 @@ class TableServer:
             self._copies.lose(client.hex())
             self._directory.lose(client.hex())
             roles = "".join(f"; it was rank {n} of session {name!r}" for name, n in ranks.items())
-            _log.info("client %s has disconnected or was lost%s", client.hex(), roles)
+            _log.info("client %.16s has disconnected or was lost%s", client.hex(), roles)
 
     def _ask_coordinator(
         self, address: str, abort: Fields, follow: Callable[[Fields], None]

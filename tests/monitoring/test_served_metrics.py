@@ -1,9 +1,13 @@
 """The metrics and the log of `sparseloom serve`."""
 
+import contextlib
+import fcntl
 import re
 import shutil
 import socket
+import struct
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
 import torch
@@ -11,6 +15,8 @@ from scrapes import serving
 from servers import TOKEN, eventually, members, python_process
 
 import sparseloom as sl
+from sparseloom.comm import metrics
+from sparseloom.comm.rpc.connection import Connection
 from sparseloom.imperative.distributed.shared_tables import copy_to
 
 PAGE = Path(__file__).parents[2] / "docs" / "monitoring.md"
@@ -110,7 +116,8 @@ def test_an_open_step_names_who_is_missing_and_a_discarded_one_is_logged(server,
     seen = server.scrape()
     assert [seen[key] for key in ("steps_applied_total", "steps_discarded_total")] == [0, 1]
     assert (seen["open_steps"], seen["rank_awaited_seconds"]) == (0, {})
-    assert has_logged(server, "WARNING", "step 0 of session 'nightly .* was discarded: .*NaN")
+    discarded = "step 0 of session 'nightly .* was discarded: .*NaN"
+    eventually(lambda: has_logged(server, "WARNING", discarded))
 
 
 def test_snapshots_that_are_written_and_that_fail(tmp_path):
@@ -149,7 +156,7 @@ def test_a_group_server_counts_and_logs_a_lost_rank():
         eventually(lambda: has_logged(server, "WARNING", "rank 0 of group 'doomed' died"))
         keys = "groups", "groups_formed_total", "ranks", "ranks_lost_total", "ranks_failed_total"
         assert [server.scrape()[key] for key in keys] == [1, 2, 1, 1, 1]
-        assert has_logged(server, "INFO", "rank 0 of group 'job' failed: out of luck")
+        eventually(lambda: has_logged(server, "INFO", "rank 0 of group 'job' failed: out of luck"))
 
 
 @pytest.mark.parametrize(
@@ -171,6 +178,46 @@ def test_the_flag_chooses_the_level_and_else_the_variable(flags, variable, level
             assert bool(has_logged(server, "INFO", f"the table server {event}")) == bool(levels)
 
 
+@pytest.mark.parametrize(("setting", "words"), [("0", "in clear"), ("1", "encrypted")])
+def test_the_log_says_whether_a_server_encrypts(setting, words):
+    with serving("--group", SPARSELOOM_ENCRYPT=setting) as server:
+        eventually(lambda: has_logged(server, "INFO", rf".* has started at \S+, {words},"))
+
+
+def test_a_server_answers_and_stops_although_nobody_reads_its_log():
+    source = "from sparseloom.cli.main import main; main(['serve'])"
+    with python_process(source) as server:
+        address = server.stdout.readline().split()[-1]
+        fcntl.fcntl(server.stderr, fcntl.F_SETPIPE_SZ, 4096)
+        for _ in range(100):  # each logs over 100 bytes
+            with Connection(address, None, "table", 30) as client:
+                client.request("join")
+        server.terminate()
+        assert server.wait(60) == 0
+
+
+def test_a_log_that_is_read_late_has_each_line_or_counts_it():
+    source = """
+        import logging
+        from sparseloom.core.logs import logging_to_stderr
+
+        with logging_to_stderr("info"):
+            for number in range(20_000):
+                logging.getLogger("sparseloom").info("line %d", number)
+            print(flush=True)
+            sys.stdin.readline()
+    """
+    with python_process(source) as program:
+        program.stdout.readline()
+        lines = [program.stderr.readline() for _ in range(10_000)]
+        program.stdin.close()
+        log = "".join(lines) + program.stderr.read()
+    kept = [int(number) for number in re.findall(r": line (\d+)$", log, re.M)]
+    dropped = sum(map(int, re.findall(r"WARNING .*: (\d+) lines were dropped", log)))
+    assert kept == sorted(set(kept)) and kept[:10_000] == list(range(10_000))
+    assert 0 < dropped == 20_000 - len(kept)
+
+
 @pytest.mark.parametrize(
     ("flags", "host", "other"),
     [
@@ -182,6 +229,21 @@ def test_only_their_own_flag_moves_the_metrics(flags, host, other):
     with serving(*flags) as server:
         assert server.host == host and server.scrape()["clients"] == 0
         socket.create_server((other, server.port)).close()
+
+
+def test_clients_that_reset_or_fall_silent_leave_no_traceback_and_no_connection(
+    monkeypatch, caplog, capfd
+):
+    monkeypatch.setattr(metrics, "_IDLE_SECONDS", 0.5)
+    caplog.set_level("DEBUG", "sparseloom")
+    with contextlib.closing(metrics.MetricsPort(list, "127.0.0.1", 0)) as port:
+        address = "127.0.0.1", urlsplit(port.url).port
+        with socket.create_connection(address) as rude:
+            rude.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        with socket.create_connection(address, 60) as silent:
+            assert silent.recv(1) == b""
+        eventually(lambda: caplog.text.count("for metrics broke") == 2)
+    assert capfd.readouterr().err == ""
 
 
 def test_the_manual_lists_exactly_the_metrics_that_exist(tmp_path):
