@@ -12,6 +12,8 @@ GROUP_VARIABLE = "SPARSELOOM_GROUP"
 JOB_VARIABLE = "SPARSELOOM_JOB"
 # Set by `sparseloom run` on several hosts, whose counts of restarts may differ.
 ATTEMPT_VARIABLE = "SPARSELOOM_ATTEMPT"
+# The name of the first attempt, in a job on several hosts that has no --rdzv-id.
+FIRST_ATTEMPT_VARIABLE = "SPARSELOOM_FIRST_ATTEMPT"
 # Set for a host's first rank: the file in which it tells its launcher where the tables are.
 SERVERS_FILE_VARIABLE = "SPARSELOOM_SERVERS_FILE"
 # The seconds that launchers wait for a host to come, or to come back.

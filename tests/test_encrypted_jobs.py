@@ -18,6 +18,7 @@ import sparseloom as sl
 from sparseloom.comm.group.server import GroupServer
 from sparseloom.comm.rpc.connection import Connection
 from sparseloom.comm.rpc.encryption import derive_key
+from sparseloom.core.limits import MAX_GROUP_VALUE_BYTES
 
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
 COMMAND = [sys.executable, "-m", "sparseloom"]
@@ -153,6 +154,17 @@ def test_a_job_on_one_host_makes_up_its_token_and_encrypts_both_servers(tmp_path
 
 
 # Each rank's ids and gradient are drawn from its number, so that the test knows them.
+def load_a_long_extra(folder):
+    model, extra = torch.nn.Linear(1, 1), "0123456789" * (MAX_GROUP_VALUE_BYTES // 9)
+    sl.save_checkpoint(folder, model, extra=extra)
+    return sl.load_checkpoint(folder, model) == extra
+
+
+def test_ranks_agree_on_more_than_fits_into_one_message(tmp_path, monkeypatch):
+    monkeypatch.setenv("SPARSELOOM_ENCRYPT", "1")
+    assert sl.launch(load_a_long_extra, 2, (tmp_path,)) == [True, True]
+
+
 JOB = """
 import torch
 import sparseloom as sl

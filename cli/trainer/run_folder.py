@@ -15,6 +15,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from ...comm.environment import FIRST_ATTEMPT_VARIABLE
 from ...core.errors import InvalidArgumentError
 from ...core.files import make_folder, sync
 from ..data.dataset import Dataset
@@ -143,7 +144,8 @@ def data_files(dataset: Dataset) -> list[DataFile]:
 
 
 def current_launch() -> Launch | None:
-    if (job := os.environ.get("TORCHELASTIC_RUN_ID")) is None:
+    job = os.environ.get(FIRST_ATTEMPT_VARIABLE) or os.environ.get("TORCHELASTIC_RUN_ID")
+    if job is None:
         return None
     parent, started = os.getppid(), ""
     with suppress(OSError):  # in a container, each launcher may have the same process id

@@ -13,7 +13,7 @@ from torch.distributed.elastic.agent.server.api import WorkerSpec, WorkerState
 
 from ...core.errors import AuthenticationError, PeerLostError, SparseloomError
 from ...core.torch_private.elastic_agent import HookedAgent
-from ..environment import ATTEMPT_VARIABLE, GROUP_VARIABLE
+from ..environment import ATTEMPT_VARIABLE, FIRST_ATTEMPT_VARIABLE, GROUP_VARIABLE
 from ..group.messages import SERVICE_NAME
 from ..hosts import format_address, is_loopback
 from ..rpc.connection import Connection
@@ -139,7 +139,7 @@ class Agent(HookedAgent):
         self.attempt.variables |= {ATTEMPT_VARIABLE: current.name, GROUP_VARIABLE: address}
         if meeting.get_run_id() == UNNAMED:
             # By it the trainer tells a restart on a new host 0 from another job in its folder.
-            self.attempt.variables["TORCHELASTIC_RUN_ID"] = self._first_round
+            self.attempt.variables[FIRST_ATTEMPT_VARIABLE] = self._first_round
 
     def _find_group_server(self, current: Round, host: int, hosts: int, master: str) -> str | None:
         """Host 0 starts it, unless the user names one. None if the round fails first."""

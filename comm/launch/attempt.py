@@ -14,6 +14,7 @@ from pathlib import Path
 from ...core.errors import SparseloomError
 from ..environment import (
     ATTEMPT_VARIABLE,
+    FIRST_ATTEMPT_VARIABLE,
     GROUP_VARIABLE,
     JOB_VARIABLE,
     SERVERS_FILE_VARIABLE,
@@ -50,7 +51,7 @@ class Attempt:
         (self.folder / SEARCH_PATH_FILE).write_text(json.dumps(options.search_path))
         self.failures: dict[int, Failure] = {}
         # What the ranks get on top of torchrun's variables.
-        self.variables = {ATTEMPT_VARIABLE: ""}
+        self.variables = {ATTEMPT_VARIABLE: "", FIRST_ATTEMPT_VARIABLE: ""}
         self._options = options
         self._resources = contextlib.ExitStack()
         self._streams = SharedStream(sys.stdout), SharedStream(sys.stderr)

@@ -11,6 +11,7 @@ from ...comm.job import current_job
 from ...comm.rpc import wire
 from ...comm.rpc.encryption import is_encryption_on
 from ...core.errors import CollectiveMismatchError
+from ...core.limits import MAX_GROUP_VALUE_BYTES
 from ...store.commit.pending import finish_steps
 from .collectives import all_gather, all_reduce_max
 from .membership import Group, communicator
@@ -25,8 +26,12 @@ def gather_values(value: Any, group: Group | None = None) -> list[Any]:
     member, among = current_job().member, communicator(group)
     if member is not None and is_encryption_on():
         # gloo would carry names in clear. The collective above has checked that all ranks are here.
-        texts = member.client.barrier(f"values {among.key}", among.ranks, bytes(text))
-        return [json.loads(each) for each in texts]
+        name, most = f"values {among.key}", MAX_GROUP_VALUE_BYTES
+        rounds = [
+            member.client.barrier(name, among.ranks, bytes(text[start : start + most]))
+            for start in range(0, longest, most)
+        ]
+        return [json.loads(b"".join(pieces)) for pieces in zip(*rounds, strict=True)]
     everyone = all_gather(torch.frombuffer(text.ljust(longest), dtype=torch.uint8)[None], group)
     return [json.loads(row.tobytes()) for row in everyone.numpy()]
 

@@ -23,6 +23,7 @@ pytestmark = pytest.mark.timeout(300)
 # The ranks never talk to each other, so only the launchers can notice anything.
 IDLE = """
 import os, sys, time
+assert os.environ["TORCHELASTIC_RUN_ID"] == "none"  # as under torchrun; scripts name folders by it
 print("started", os.environ["SPARSELOOM_ATTEMPT"], os.environ["TORCHELASTIC_RESTART_COUNT"])
 while not os.path.exists("finish") and sys.argv[1:] != ["--brief"]:
     time.sleep(0.02)
