@@ -59,9 +59,9 @@ class JobTeam(Team):
             result = lead()
         except BaseException as error:
             with contextlib.suppress(SparseloomError):
-                self._end(_failure(0, error))
+                self._give(list(self._orders), _failure(0, error))
             raise
-        self._end({"result": result})
+        self._give(list(self._orders), {"result": result})
         return result
 
     def share(self, tasks: Sequence[Task], work: Work) -> list[Any]:
@@ -72,7 +72,10 @@ class JobTeam(Team):
             ranks = self._ranks.get(task.key, [0])
             shares.setdefault(ranks[task.shard % len(ranks)], []).append(number)
         own = shares.pop(0, [])
-        keys = self._give({r: {"tasks": [tasks[n].details for n in shares[r]]} for r in shares})
+        # One by one, since the tasks of many hosts might not fit into one request.
+        keys = [
+            self._give([r], {"tasks": [tasks[n].details for n in shares[r]]})[0] for r in shares
+        ]
         results = {number: work(tasks[number].details) for number in own}
         for key, (rank, numbers) in zip(keys, shares.items(), strict=True):
             reply = self._take(f"{key}/reply", rank)
@@ -113,10 +116,10 @@ class JobTeam(Team):
             if "tasks" not in order:
                 break
             try:
-                self._put({f"{key}/reply": {"results": list(map(work, order["tasks"]))}})
+                self._put([f"{key}/reply"], {"results": list(map(work, order["tasks"]))})
             except BaseException as error:
                 with contextlib.suppress(SparseloomError):
-                    self._put({f"{key}/reply": _failure(self._rank, error)})
+                    self._put([f"{key}/reply"], _failure(self._rank, error))
                 if not isinstance(error, Exception):
                     raise
         # Each does so, since a rank that looks at the counter makes it anew.
@@ -126,22 +129,16 @@ class JobTeam(Team):
             raise wire.error_from(order)
         return order["result"]
 
-    def _end(self, outcome: Any) -> None:
-        self._give(dict.fromkeys(self._orders, outcome))
-
-    def _give(self, orders: Mapping[int, Any]) -> list[str]:
-        """Returns their keys."""
-        keys = [f"{self._prefix}/{rank}/{self._orders[rank]}" for rank in orders]
-        self._put(dict(zip(keys, orders.values(), strict=True)))
-        for rank in orders:
+    def _give(self, ranks: Sequence[int], order: Any) -> list[str]:
+        """Returns each rank's key."""
+        keys = [f"{self._prefix}/{rank}/{self._orders[rank]}" for rank in ranks]
+        self._put(keys, order)
+        for rank in ranks:
             self._orders[rank] += 1
         return keys
 
-    def _put(self, values: Mapping[str, Any]) -> None:
-        if values:
-            self._client.set_values(
-                list(values), list(map(msgspec.msgpack.encode, values.values()))
-            )
+    def _put(self, keys: Sequence[str], value: Any) -> None:
+        self._client.set_values(keys, [msgspec.msgpack.encode(value)] * len(keys))
 
     def _take(self, key: str, sender: int) -> Any:
         progress, moved_at = 0, time.monotonic()
