@@ -164,7 +164,7 @@ def connect(
 
     Raises:
         PeerLostError: A server does not answer.
-        AuthenticationError: The token is wrong.
+        AuthenticationError: The token is wrong, or only one end encrypts.
         InvalidArgumentError: The list is not the one that the tables were made with.
 
     Example:

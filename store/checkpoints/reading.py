@@ -27,6 +27,7 @@ class Checkpoint:
         self.chain = chain_to(path)
         self.newest = self.chain[-1]
         self.path, self.manifest = path, self.newest.manifest
+        self._options: dict[str, tuple[TableOptions, OptimizerSettings]] = {}
         for version in self.chain:
             version.check_sizes()
 
@@ -38,7 +39,9 @@ class Checkpoint:
 
     def options_of(self, key: str) -> tuple[TableOptions, OptimizerSettings]:
         try:
-            return options_from(self.manifest.tables[key].facts.options)
+            if key not in self._options:  # each piece is checked against them
+                self._options[key] = options_from(self.manifest.tables[key].facts.options)
+            return self._options[key]
         except InvalidArgumentError as error:
             raise damaged(self.path / MANIFEST_FILE, error) from error
 

@@ -126,7 +126,7 @@ class Save:
         incremental: bool,
     ) -> Manifest:
         base, marks = choose_base(self.folder, self.tables) if incremental else (None, {})
-        copies, parts = frozen.plan(marks)
+        copies, parts = frozen.plan(marks, gently=self.is_beside_training)
         tasks = [
             Task(part.keys[0], part.shard, msgspec.to_builtins(_Writing(draft.sign, number, part)))
             for number, part in enumerate(parts)

@@ -25,8 +25,9 @@ from .pieces import TableFacts
 
 Marks = list[Mark]  # one for each shard
 
-# A writer may have to wait for one piece. Larger ones only keep a manifest short.
-SMALLEST_PIECE_BYTES, _LARGEST_PIECE_BYTES, _PIECES_PER_COPY = 1 << 20, 4 << 20, 4096
+# Each piece costs some Python, but a step may have to wait for one, so gentle readers take more.
+SMALLEST_PIECE_BYTES, _LARGEST_PIECE_BYTES = 1 << 20, 4 << 20
+_PIECES_PER_PART, _GENTLE_PIECES_PER_PART = 256, 4096
 _ATTEMPTS_FOR_EDITS, _MOST_ATTEMPTS, _REMEMBERED_VERSIONS = 64, 512, 8
 # Shards whose counters differ for this long are not in the middle of a step: one missed a write.
 _SETTLING_SECONDS = 1.0
@@ -156,15 +157,18 @@ class Copy:
             self._freeze_at_one_step(shards)
 
     def plan(
-        self, bases: Mapping[str, Marks], piece_bytes: int = SMALLEST_PIECE_BYTES
+        self,
+        bases: Mapping[str, Marks],
+        piece_bytes: int = SMALLEST_PIECE_BYTES,
+        gently: bool = False,
     ) -> tuple[dict[str, Copied], list[Part]]:
         copied = {key: self._copied(self._moments[key], bases.get(key)) for key in self.tables}
-        parts = []
+        parts, pieces = [], _GENTLE_PIECES_PER_PART if gently else _PIECES_PER_PART
         for shards, uids in self._stores.items():
             for place in range(len(shards)):
                 since = [None if copied[key].is_full else bases[key][place] for key in uids]
                 total = sum(self._moments[key][place].bytes for key in uids)
-                size = max(piece_bytes, min(total // _PIECES_PER_COPY, _LARGEST_PIECE_BYTES))
+                size = max(piece_bytes, min(total // pieces, _LARGEST_PIECE_BYTES))
                 name = self._names[shards]
                 parts.append(Part(name, list(uids), place, len(shards), since, size, total))
         return copied, parts
