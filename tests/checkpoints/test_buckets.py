@@ -10,7 +10,7 @@ import pytest
 from checkpointed import NO_MODEL, Learner, churn, contents, load, save
 from helpers import assert_equal
 from ranks import run_on_ranks
-from servers import in_background
+from servers import eventually, in_background
 from table_servers import on_stores
 from training_job import Training
 
@@ -133,6 +133,7 @@ def test_a_saver_that_another_overtakes_is_right_or_loud(store, bucket, key):
     with bucket.hold("put", key, times=1) as upload:
         slow = in_background(save, url, tables[0], extra=0)
         upload.wait()
+        eventually(lambda: key == "claim" or bucket.keys("rank-"))  # a file for the other to remove
         save(url, tables[1], extra=1)
     assert (slow.exception(60) is None) == (key == "claim")
     assert key == "claim" or "a folder of its own" in str(slow.exception())
