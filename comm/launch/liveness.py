@@ -12,7 +12,7 @@ from datetime import timedelta
 
 from torch.distributed import DistError, TCPStore  # type: ignore[attr-defined]
 
-from ..hosts import format_address
+from ..hosts import format_address, socket_copy
 
 HEARTBEAT_SECONDS = 0.2
 LOST_SECONDS = 6.0
@@ -110,14 +110,8 @@ class StoreMonitor:
 def _hang_up(port: int) -> None:
     """Ends this process's connections to that port. torch's clients have no `close`."""
     for descriptor in map(int, os.listdir("/dev/fd")):
-        with contextlib.suppress(OSError):  # it is closed by now, or is no connected socket
-            copy = os.dup(descriptor)
-            try:
-                connection = socket.socket(fileno=copy)
-            except OSError:
-                os.close(copy)
-                raise
-            with connection:
-                is_internet = connection.family in (socket.AF_INET, socket.AF_INET6)
-                if is_internet and connection.getpeername()[1] == port:
-                    connection.shutdown(socket.SHUT_RDWR)
+        # It may be closed by now, or be no connected socket.
+        with contextlib.suppress(OSError), socket_copy(descriptor) as connection:
+            is_internet = connection.family in (socket.AF_INET, socket.AF_INET6)
+            if is_internet and connection.getpeername()[1] == port:
+                connection.shutdown(socket.SHUT_RDWR)

@@ -5,13 +5,13 @@ So the bytes are counted where the kernel counts them. That needs Linux.
 """
 
 import contextlib
-import os
 import socket
 import struct
 import sys
 from collections.abc import Iterator
 
 from ...core.limits import MAX_UNAUTHENTICATED_BYTES
+from ..hosts import socket_copy
 from .event_loop import Callback, EventLoop
 
 _CHECK_SECONDS = 0.01
@@ -67,13 +67,7 @@ class UnauthenticatedConnections:
     @contextlib.contextmanager
     def _borrow(self, descriptor: int) -> Iterator[socket.socket]:
         """libzmq may have just closed the descriptor, and the number may mean something else."""
-        copy = os.dup(descriptor)
-        try:
-            connection = socket.socket(fileno=copy)
-        except OSError:
-            os.close(copy)
-            raise
-        with connection:
+        with socket_copy(descriptor) as connection:
             if connection.family == socket.AF_UNIX or connection.getsockname()[1] != self._port:
                 raise ConnectionAbortedError
             yield connection

@@ -16,6 +16,8 @@ from ..errors import SparseloomError
 
 # multiprocessing flushes its queues at -5.
 _AFTER_QUEUES = -100
+# Newer Pythons run a forked worker's exit handlers too, first, but not those of the C library.
+_failed_processes: set[int] = set()
 
 
 def at_exit(action: Callable[[], None]) -> None:
@@ -29,7 +31,7 @@ def at_worker_exit(action: Callable[[], None]) -> None:
     """`at_exit` for a process that `multiprocessing` has forked, which skips exit handlers."""
 
     def handler() -> None:
-        if _fails(action):
+        if _fails(action) or os.getpid() in _failed_processes:
             sys.stdout.flush()
             os._exit(1)
 
@@ -60,6 +62,7 @@ def _fails(action: Callable[[], None]) -> bool:
         action()
     except SparseloomError:
         traceback.print_exc()
+        _failed_processes.add(os.getpid())
         return True
     return False
 

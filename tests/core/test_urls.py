@@ -182,7 +182,9 @@ def start(source, run):
     source = "from sparseloom.core.urls import Url\nrun = Url.parse(sys.argv[1])\n" + (
         textwrap.dedent(source)
     )
-    command = ["env", sys.executable, "-c", "import os, sys, threading\n" + source, run.text]
+    # Python 3.12 and later warn of a fork beside threads.
+    python = ["env", sys.executable, "-W", "ignore::DeprecationWarning"]
+    command = [*python, "-c", "import os, sys, threading\n" + source, run.text]
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
     return subprocess.Popen(command, text=True, **pipes)
 
