@@ -95,7 +95,7 @@ class _BucketDraft(Draft):
             self.path, self.sign = folder / self.name, [self.name, self._claim]
             # Of two savers that both do this, at least one sees the other.
             (self.path / self._claim).write([b""])
-            if list(self.path.names()) == [self._claim]:
+            if self.path.names() == [self._claim]:
                 return
             (self.path / self._claim).unlink(missing_ok=True)
             time.sleep(_chance.random() / 4)

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TypeVar, cast
 
 from ...core.errors import CheckpointError
-from ...core.files import sync
+from ...core.files import names_in, sync
 from ...core.urls import Url
 from .manifest import (
     MANIFEST_FILE,
@@ -210,7 +210,7 @@ def _has_manifest(path: Path | Url) -> bool:
 
 def _numbered_in(folder: Path | Url) -> list[str]:
     try:
-        names = folder.names() if isinstance(folder, Url) else os.listdir(folder)
+        names = names_in(folder)
     except OSError as error:
         if isinstance(folder, Path) and isinstance(error, FileNotFoundError):
             return []

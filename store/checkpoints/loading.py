@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from ...core.errors import CheckpointError
+from ...core.process.locks import cached_attribute
 from ...core.urls import Url
 from ..backend import TableBackend
 from ..options import options_from
@@ -52,9 +53,15 @@ class PieceReader:
     ) -> None:
         """A rank that helps has only a path, where it may find another checkpoint, or none."""
         self._checkpoint, self._tables, self._team = checkpoint, tables, team
-        self.targets: dict[str, list[str]] = {}
+        self._targets: dict[str, list[str]] = {}
         for key in tables:
-            self.targets.setdefault(sources[key], []).append(key)
+            self._targets.setdefault(sources[key], []).append(key)
+
+    @cached_attribute
+    def wanted(self) -> list[dict[int, str]]:
+        """For each version of the chain, once the checkpoint is open."""
+        assert isinstance(self._checkpoint, Checkpoint)
+        return self._checkpoint.pieces_of(self._targets)
 
     def read(self, details: Any) -> int | None:
         """Returns the number of pieces."""
@@ -67,10 +74,10 @@ class PieceReader:
         checkpoint, loader, count = self._checkpoint, Loader(self._tables, task.load), 0
         if checkpoint.newest.checksum != task.checksum:
             return None
-        wanted = checkpoint.pieces_of(self.targets)[task.version]
+        wanted = self.wanted[task.version]
         for pieces in checkpoint.read_pieces(checkpoint.chain[task.version], task.files, wanted):
             for source, piece in pieces:
-                for key in self.targets[source]:
+                for key in self._targets[source]:
                     loader.add(key, piece)
             count += len(pieces)
             self._team.report_progress()
@@ -101,7 +108,7 @@ class TableLoad:
         reader = PieceReader(checkpoint, self._tables, self._sources, team)
         for key, facts in self._facts.items():
             self._loader.begin(key, facts)
-        for number, wanted in enumerate(checkpoint.pieces_of(reader.targets)):
+        for number, wanted in enumerate(reader.wanted):
             version = checkpoint.chain[number]
             # The files of two shards have no id in common, so they can be read side by side.
             by_shard: dict[tuple[int, int] | None, list[str]] = {}

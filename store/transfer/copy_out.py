@@ -85,11 +85,11 @@ class _FrozenTable:
                     rows.read_on()
                     if rows.is_finished or time.perf_counter() > until:
                         break
-        if (batch := rows.take_batch()) is None and not rows.is_finished:
-            return {}
-        if batch is not None:
+        if (batch := rows.take_batch()) is not None:
             self._given += len(batch)
             return self._piece_of(batch) if len(batch) else {}
+        if not rows.is_finished:
+            return {}
         if self._since is None and self._given != self.moment.facts.rows:
             raise CheckpointError(
                 f"{self._given:,} rows of table {self._name!r} were found in place of "
