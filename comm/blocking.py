@@ -9,9 +9,18 @@ from typing import TypeVar
 _CHECK_SECONDS = 0.05
 
 _Result = TypeVar("_Result")
+_Start = Callable[[Callable[[], object], str], threading.Thread]
 
 
-def interruptibly(call: Callable[[], _Result], check: Callable[[], object]) -> _Result:
+def start_thread(run: Callable[[], object], name: str) -> threading.Thread:
+    thread = threading.Thread(target=run, name=name, daemon=True)
+    thread.start()
+    return thread
+
+
+def interruptibly(
+    call: Callable[[], _Result], check: Callable[[], object], start: _Start = start_thread
+) -> _Result:
     """Runs `call` on another thread. A signal's handler or `check` may raise to give up on it."""
     outcome: Future[_Result] = Future()
 
@@ -21,13 +30,15 @@ def interruptibly(call: Callable[[], _Result], check: Callable[[], object]) -> _
         except BaseException as error:
             outcome.set_exception(error)
 
-    threading.Thread(target=run, name="sparseloom-rendezvous", daemon=True).start()
+    start(run, "sparseloom-rendezvous")
     while not wait([outcome], _CHECK_SECONDS).done:
         check()
     return outcome.result()
 
 
-def within(seconds: float, call: Callable[[], _Result], error: Exception) -> _Result:
+def within(
+    seconds: float, call: Callable[[], _Result], error: Exception, start: _Start = start_thread
+) -> _Result:
     """Like `interruptibly`, and raises `error` if `call` takes longer."""
     deadline = time.monotonic() + seconds
 
@@ -35,4 +46,4 @@ def within(seconds: float, call: Callable[[], _Result], error: Exception) -> _Re
         if time.monotonic() > deadline:
             raise error
 
-    return interruptibly(call, check)
+    return interruptibly(call, check, start)

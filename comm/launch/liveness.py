@@ -8,16 +8,20 @@ import os
 import socket
 import threading
 import time
+from collections.abc import Callable
 from datetime import timedelta
 
 from torch.distributed import DistError, TCPStore  # type: ignore[attr-defined]
 
+from ..blocking import start_thread
 from ..hosts import format_address, socket_copy
 
 HEARTBEAT_SECONDS = 0.2
 LOST_SECONDS = 6.0
 # Longer, because torch asks for the names of both ends, which a resolver may be slow to give.
 CONNECT_SECONDS = 60.0
+# For the store's clients to end, once cut off. c10d's rendezvous sleeps a second between looks.
+LAST_CALL_SECONDS = 2.5
 _LONGEST_STEP_SECONDS = 1.0
 
 
@@ -46,7 +50,7 @@ class StoreMonitor:
         self._answers, self._stall_timer = 0, StallTimer()
         self._is_lost = False
         self._closed = threading.Event()
-        self._pinger = threading.Thread(target=self._ping, name="sparseloom-ping", daemon=True)
+        self._clients: list[threading.Thread] = []
 
     @property
     def has_answered(self) -> bool:
@@ -58,7 +62,13 @@ class StoreMonitor:
 
     def start_pings(self) -> None:
         """For a rendezvous that does not report the store's answers."""
-        self._pinger.start()
+        self.start_client(self._ping, "sparseloom-ping")
+
+    def start_client(self, run: Callable[[], object], name: str) -> threading.Thread:
+        """Starts a thread that uses the store, and that `close` waits for."""
+        client = start_thread(run, name)
+        self._clients = [*filter(threading.Thread.is_alive, self._clients), client]
+        return client
 
     def note_answer(self) -> None:
         self._answers += 1
@@ -93,8 +103,10 @@ class StoreMonitor:
         self._closed.set()
         if self.address is not None:
             _hang_up(self.address[1])
-        if self._pinger.is_alive():
-            self._pinger.join(1)
+        # A thread that comes back from torch while Python ends would abort the process.
+        deadline = time.monotonic() + LAST_CALL_SECONDS
+        for client in self._clients:
+            client.join(max(deadline - time.monotonic(), 0))
 
     def _ping(self) -> None:
         try:

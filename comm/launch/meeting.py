@@ -2,9 +2,9 @@
 
 import contextlib
 import sys
-import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Self, TypeVar
 
 from torch.distributed import DistError
@@ -16,17 +16,19 @@ from torch.distributed.elastic.rendezvous import (
 )
 
 from ...core.errors import WaitTimeoutError
-from ...core.torch_private.elastic_agent import forget_master, silence_native_warnings
+from ...core.torch_private.elastic_agent import (
+    forget_master,
+    silence_native_warnings,
+    stop_heartbeats,
+)
 from ..blocking import interruptibly, within
 from ..environment import HOST_TIMEOUT_VARIABLE, host_timeout
-from .liveness import HEARTBEAT_SECONDS, LOST_SECONDS, StallTimer, StoreMonitor
+from .liveness import HEARTBEAT_SECONDS, LAST_CALL_SECONDS, LOST_SECONDS, StallTimer, StoreMonitor
 from .rendezvous import Hosts
 from .static_rendezvous import StaticRendezvous
 
 # A wait that lasts this long is mentioned.
 _QUIET_SECONDS = 15.0
-# c10d's rendezvous sleeps for a second between its looks at the store.
-_LAST_CALL_SECONDS = 1.5
 _MOST_HOSTS_NAMED = 8
 
 _Result = TypeVar("_Result")
@@ -49,8 +51,6 @@ class Meeting(RendezvousHandler):
         self._hosts = hosts
         self._rendezvous: StaticRendezvous | RendezvousHandler | None = None
         self._waited = StallTimer()
-        self._call_ended = threading.Event()
-        self._call_ended.set()
 
     def __enter__(self) -> Self:
         silence_native_warnings()
@@ -104,7 +104,12 @@ class Meeting(RendezvousHandler):
         # The store's own launcher may have ended first, which changes nothing now.
         if isinstance(self._rendezvous, RendezvousHandler) and not self.monitor.loss():
             with contextlib.suppress(TimeoutError):
-                within(LOST_SECONDS, self._rendezvous.shutdown, TimeoutError())
+                within(
+                    LOST_SECONDS,
+                    self._rendezvous.shutdown,
+                    TimeoutError(),
+                    self.monitor.start_client,
+                )
         return True
 
     @property
@@ -138,22 +143,16 @@ class Meeting(RendezvousHandler):
 
     def _disconnect(self) -> None:
         self.monitor.close()
-        # A thread that comes back from torch while Python ends would abort the process.
-        self._call_ended.wait(_LAST_CALL_SECONDS)
         if isinstance(self._rendezvous, StaticRendezvous):
             self._rendezvous.close()
+        elif self._rendezvous is not None:
+            # Only now, since a call that was given up may have started them.
+            stop = partial(stop_heartbeats, self._rendezvous)
+            self.monitor.start_client(stop, "sparseloom-rendezvous").join(LAST_CALL_SECONDS)
         self._rendezvous = None
 
     def _call(self, function: Callable[[], _Result], check: Callable[[], None]) -> _Result:
-        ended = self._call_ended = threading.Event()
-
-        def run() -> _Result:
-            try:
-                return function()
-            finally:
-                ended.set()
-
-        return interruptibly(run, check)
+        return interruptibly(function, check, self.monitor.start_client)
 
     def _check_store(self) -> None:
         if self.monitor.loss():

@@ -65,8 +65,7 @@ class Round:
         self._has_published_success = self._is_closed = False
         self._stall_timer = StallTimer()
         self._wake = threading.Event()
-        self._watcher = threading.Thread(target=self._watch, name="sparseloom-round", daemon=True)
-        self._watcher.start()
+        self._watcher = store_monitor.start_client(self._watch, "sparseloom-round")
 
     @property
     def has_outcome(self) -> bool:

@@ -71,6 +71,12 @@ def forget_master(rendezvous: object) -> None:
         rendezvous._bootstrap_store_info = None
 
 
+def stop_heartbeats(rendezvous: object) -> None:
+    """Waits for their thread. The public `shutdown` would end the job for the other hosts too."""
+    if isinstance(rendezvous, DynamicRendezvousHandler):
+        getattr(rendezvous, "_stop_heartbeats", lambda: None)()  # without it, they only log
+
+
 class HookedAgent(LocalElasticAgent):
     """Runs the workers as subprocesses. It does not wait for other hosts at the end."""
 

@@ -49,6 +49,19 @@ torch.distributed.barrier()
 if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
     sys.exit(3)
 """
+# The command, with threads that are slow to wake. It lists those that a launch leaves behind.
+LISTING_THREADS = """
+import runpy, threading, time
+from sparseloom.comm.launch import launcher, liveness
+def slow_note_loss(monitor, note_loss=liveness.StoreMonitor.note_loss):
+    time.sleep(0.3)
+    note_loss(monitor)
+def list_threads(meeting, *error, leave=launcher.Meeting.__exit__):
+    leave(meeting, *error)
+    print(*[each.name for each in threading.enumerate() if "zmq" not in each.__module__])
+liveness.StoreMonitor.note_loss, launcher.Meeting.__exit__ = slow_note_loss, list_threads
+runpy.run_module("sparseloom", run_name="__main__")
+"""
 C10D = "--rdzv-backend c10d --rdzv-endpoint 127.0.0.1 --local-addr 127.0.0.1"
 
 
@@ -89,9 +102,9 @@ def launch(hosts, tmp_path):
     (tmp_path / "talking.py").write_text(TALKING)
     with contextlib.ExitStack() as stack:
 
-        def launch(number, flags="", program="idle.py", **variables):
+        def launch(number, flags="", program="idle.py", command="sparseloom", **variables):
             place = f"--nnodes 2 --master-addr {hosts[0].ip} --node-rank {number}"
-            arguments = f"-m sparseloom run {place} {flags} {program}".split()
+            arguments = f"-m {command} run {place} {flags} {program}".split()
             launcher = Launcher(
                 [*hosts[number].prefix, sys.executable, *arguments],
                 cwd=tmp_path,
@@ -294,6 +307,18 @@ def test_a_host_that_has_finished_does_not_wait_for_a_frozen_one(hosts, launch):
     freeze(first.pid)
     (error,) = second.ending(1)
     assert error.startswith("error: the host at 127.0.0.1:29400, where the job's")
+
+
+def test_no_thread_that_uses_the_store_outlives_its_launch(hosts, launch, tmp_path):
+    """One would log after the launcher's last word, or abort Python while that ends."""
+    (tmp_path / "listing_threads.py").write_text(LISTING_THREADS)
+    first = launch(0, C10D)
+    eventually(lambda: listens(hosts[0], 29400), 120)
+    second = launch(0, C10D, command="listing_threads")
+    common_start(first, second)
+    freeze(first.pid)
+    assert second.stdout.readline().split() == ["MainThread"]
+    assert second.wait(120) == 1
 
 
 def listens(host, port):
