@@ -17,6 +17,7 @@ from ...core.limits import MAX_HEADER_BYTES, MAX_UNCONFIRMED_BYTES
 from ...core.memory.headroom import require_memory
 from ..hosts import format_address, is_loopback, parse_address
 from . import wire
+from .connection_watch import ConnectionWatch, kernel_counts_bytes
 from .encryption import FRAME_OVERHEAD_BYTES, encryption_keys
 from .event_loop import Callback, EventLoop, Timer, call_guarded
 from .large_messages import (
@@ -28,7 +29,6 @@ from .large_messages import (
     Transmit,
 )
 from .sockets import MonitoredSocket, descriptor_of
-from .unauthenticated import UnauthenticatedConnections
 from .wire import Fields, Frame, Header, T
 
 # An error that there was no memory to send is tried again after this long.
@@ -163,7 +163,7 @@ class Service(EventLoop):
                 "choose an address of this machine and a free port, or port 0 for any"
             ) from None
         _, port = parse_address(self.address)
-        self._unauthenticated = UnauthenticatedConnections(self, port, self._follow_events)
+        self._connections = ConnectionWatch(self, port, self._follow_events)
         self.watch(self._router.socket, self._read_messages)
         self.watch(self._router.monitor, self._follow_events)
 
@@ -185,6 +185,8 @@ class Service(EventLoop):
         router.maxmsgsize = largest_frame
         router.router_mandatory = True
         router.router_handover = True
+        if kernel_counts_bytes():
+            router.heartbeat_ivl = 0  # `ConnectionWatch` notices silence instead
         router.bind(f"tcp://{format_address(ip, port)}")
         _, port = parse_address(router.getsockopt_string(zmq.LAST_ENDPOINT))
         return format_address(socket.gethostname() if ip in ("0.0.0.0", "::") else ip, port)
@@ -217,7 +219,8 @@ class Service(EventLoop):
             if header.op in (wire.ATTACH, wire.PING):
                 # A client begins each connection with one of these.
                 self._follow_events()
-                self._unauthenticated.discard(descriptor_of(parts[0]))
+                keep_alive = partial(self._send, client, [wire.FILLER])
+                self._connections.note_token(descriptor_of(parts[0]), keep_alive)
             state.signs_of_life += 1
             if number > state.number and header.op not in (wire.PIECE, wire.RECEIPT):
                 self._begin_request(client, state, header, frames)
@@ -332,9 +335,9 @@ class Service(EventLoop):
     def _follow_events(self) -> None:
         for event, descriptor in self._router.take_events():
             if event == zmq.EVENT_ACCEPTED:
-                self._unauthenticated.add(descriptor)
+                self._connections.add(descriptor)
             else:
-                self._unauthenticated.discard(descriptor)
+                self._connections.discard(descriptor)
                 # An event does not say whose connection ended, so every client is probed.
                 self._schedule_probes()
 

@@ -117,16 +117,28 @@ def test_a_group_value_that_takes_longer_than_the_heartbeat_timeout():
         assert (first.failure, link.connections) == (None, 4)
 
 
-def test_a_link_that_collapses_costs_one_reconnection_and_no_second_handling(service):
+def test_a_link_that_collapses_under_a_reply_costs_a_reconnection_and_no_second_handling(service):
     with SlowLink(service.address, math.inf) as link, connect(link.address) as connection:
         # How fast the link looked must not depend on this machine's load.
         connection._speed.note(8 * MIB, 0.01)
-        link.rate = MIB // 8
+        service._clients[connection.client].speed.note(8 * MIB, 0.01)
+        echo = service.handlers["echo"]
+        service.handlers["echo"] = lambda request: (setattr(link, "rate", MIB // 8), echo(request))
         connection.send("echo", {"n": 1}, [DATA])
         eventually(lambda: connection.check_alive() or link.connections > 1, 60)
         link.rate = MIB
         assert connection.receive() == ({"n": 1}, [DATA])
         assert service.handled == [1]
+
+
+def test_a_client_whose_pings_wait_behind_its_own_request_stays_connected(service):
+    """The request goes whole, so no receipt comes either, and it takes over 6 s."""
+    service.handlers["take"] = lambda request: request.reply()
+    with SlowLink(service.address, math.inf) as link, connect(link.address) as connection:
+        connection._speed.note(8 * MIB, 0.01)
+        link.rate = 160 << 10
+        assert connection.request("take", {}, [DATA]) == ({}, [])
+        assert link.connections == 1
 
 
 @in_both_modes
