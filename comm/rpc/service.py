@@ -167,6 +167,10 @@ class Service(EventLoop):
         self.watch(self._router.socket, self._read_messages)
         self.watch(self._router.monitor, self._follow_events)
 
+    def run(self) -> None:
+        with self._connections.running():
+            super().run()
+
     def close(self) -> None:
         self._router.close(_LAST_REPLIES_LINGER_MS)
         self._context.term()

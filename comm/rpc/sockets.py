@@ -1,4 +1,4 @@
-"""A ZeroMQ socket with heartbeats and a monitor, as both ends of a connection need it."""
+"""A ZeroMQ socket with a monitor, for both ends of a connection. A server may end its pings."""
 
 import atexit
 import math

@@ -48,6 +48,15 @@ def thread_states(pid):
     return {_state(each) for each in Path(f"/proc/{pid}/task").iterdir()}
 
 
+def open_files(pid):
+    """What each of its links in /proc leads to. Leaves out those that it closes meanwhile."""
+    targets = {}
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            targets[link] = os.readlink(link)
+    return targets
+
+
 def freeze(pid):
     """Waits for every thread, since they can still answer after the signal has been sent."""
     os.kill(pid, signal.SIGSTOP)

@@ -7,7 +7,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
-from servers import eventually, is_running
+from servers import eventually, is_running, open_files
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -66,8 +66,7 @@ def descendants(pid):
 
 def listening_hosts(pids):
     """As the kernel prints them, in hexadecimal."""
-    links = {os.path.realpath(fd) for pid in pids for fd in Path(f"/proc/{pid}/fd").iterdir()}
-    names = {Path(link).name for link in links}
+    names = {name for pid in pids for name in open_files(pid).values()}
     tables = Path("/proc/net").glob("tcp*")
     rows = [line.split() for table in tables for line in table.read_text().splitlines()[1:]]
     return {

@@ -7,12 +7,11 @@ import signal
 import threading
 import time
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
 from helpers import assert_equal, refused
-from servers import TOKEN, Relay, eventually, freeze, in_background
+from servers import TOKEN, Relay, eventually, freeze, in_background, open_files
 from table_servers import connect, kill, needs_shared_memory, start, started, status
 
 import sparseloom as sl
@@ -86,8 +85,8 @@ def test_a_reader_that_waits_for_a_row_notices_that_the_writer_has_died():
         view = table._handle.settled().readable_view()
         (arena,) = view._arenas.values()
         words, base = view._words.tolist(), arena.ctypes.data
-        links = Path(f"/proc/{server.pid}/fd").iterdir()
-        rows = next(link for link in links if "sparseloom-rows" in os.readlink(link))
+        links = open_files(server.pid).items()
+        rows = next(link for link, name in links if "sparseloom-rows" in name)
         # What a server leaves that stops in the middle of a write to its first row.
         with open(rows, "r+b", buffering=0) as memory:
             for place in (words[layout.HEADER], words[layout.TAGS + 1] + layout.TAG_VERSION):

@@ -1,13 +1,12 @@
 """What one client of a store sees of another, and what `connect` refuses."""
 
+import contextlib
 import itertools
-import os
-from pathlib import Path
 
 import pytest
 import torch
 from helpers import assert_equal, refused
-from servers import TOKEN, eventually
+from servers import TOKEN, eventually, open_files
 from table_servers import KINDS, connect, needs_shared_memory, status
 
 import sparseloom as sl
@@ -222,9 +221,11 @@ def test_a_reader_of_an_empty_table_notices_a_load_that_freed_its_memory(three_s
 def bytes_of_rows(server):
     """What the server's arenas hold, whoever has touched their pages."""
     arenas = {}
-    for link in Path(f"/proc/{server.pid}/fd").iterdir():
-        if link.exists() and "sparseloom-rows" in os.readlink(link):
-            arenas[link.stat().st_ino] = 512 * link.stat().st_blocks
+    for link, name in open_files(server.pid).items():
+        if "sparseloom-rows" in name:
+            with contextlib.suppress(FileNotFoundError):  # it has just been freed
+                facts = link.stat()
+                arenas[facts.st_ino] = 512 * facts.st_blocks
     return sum(arenas.values())
 
 
