@@ -16,10 +16,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import zmq
 from forking import PopenWithoutTorch
 
 from sparseloom.comm.group.client import GroupClient
 from sparseloom.comm.hosts import parse_address
+from sparseloom.comm.rpc.encryption import encryption_keys
+from sparseloom.comm.rpc.sockets import process_context
 
 TOKEN = "a token for tests"
 # Runs a test of tests/comm/rpc in clear and encrypted.
@@ -103,6 +106,17 @@ def python_process(source, *args, prelude="import sys, sparseloom\n"):
             yield process
         finally:
             process.kill()
+
+
+def raw_dealer(address, **options):
+    """A client's bare socket, encrypted if the test is. `options` are ZeroMQ's."""
+    dealer = process_context().socket(zmq.DEALER)
+    for name, value in options.items():
+        setattr(dealer, name, value)
+    if keys := encryption_keys(TOKEN):
+        keys.secure_client(dealer)
+    dealer.connect(f"tcp://{address}")
+    return dealer
 
 
 class Relay:

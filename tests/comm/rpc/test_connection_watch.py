@@ -9,15 +9,12 @@ import time
 from unittest import mock
 
 import pytest
-import zmq
-from servers import TOKEN, freeze, python_process, running
+from servers import TOKEN, freeze, python_process, raw_dealer, running
 
 from sparseloom.comm.hosts import parse_address
 from sparseloom.comm.rpc import connection_watch
 from sparseloom.comm.rpc.connection import Connection
-from sparseloom.comm.rpc.encryption import encryption_keys
 from sparseloom.comm.rpc.service import Service
-from sparseloom.comm.rpc.sockets import process_context
 from sparseloom.comm.rpc.wire import PING
 
 pytestmark = pytest.mark.timeout(120)
@@ -70,11 +67,7 @@ def client_process(address):
 
 @contextlib.contextmanager
 def answered_dealer(address):
-    with process_context().socket(zmq.DEALER) as dealer:
-        dealer.routing_id, dealer.linger, dealer.rcvtimeo = b"one client", 10_000, 60_000
-        if keys := encryption_keys(TOKEN):
-            keys.secure_client(dealer)
-        dealer.connect(f"tcp://{address}")
+    with raw_dealer(address, routing_id=b"one client", linger=10_000, rcvtimeo=60_000) as dealer:
         dealer.send(b"not a request")
         dealer.recv_multipart()
         yield dealer

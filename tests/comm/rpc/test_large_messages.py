@@ -11,7 +11,6 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import zmq
 from servers import (
     TOKEN,
     Relay,
@@ -21,6 +20,7 @@ from servers import (
     members,
     memory_of,
     python_process,
+    raw_dealer,
     running,
 )
 
@@ -30,9 +30,7 @@ from sparseloom.comm.rpc import connection as connection_module
 from sparseloom.comm.rpc import large_messages as pieces
 from sparseloom.comm.rpc import wire
 from sparseloom.comm.rpc.connection import Connection
-from sparseloom.comm.rpc.encryption import encryption_keys
 from sparseloom.comm.rpc.service import Service
-from sparseloom.comm.rpc.sockets import process_context
 from sparseloom.core.errors import InvalidArgumentError
 
 pytestmark = pytest.mark.timeout(180)
@@ -253,11 +251,7 @@ def test_ctrl_c_anywhere_loses_no_answer_and_repeats_no_request(service, size, s
 
 
 def test_a_client_of_the_first_protocol_is_told_so(service):
-    with process_context().socket(zmq.DEALER) as old:
-        old.linger, old.rcvtimeo = 0, 60_000
-        if keys := encryption_keys(TOKEN):
-            keys.secure_client(old)
-        old.connect(f"tcp://{service.address}")
+    with raw_dealer(service.address, linger=0, rcvtimeo=60_000) as old:
         old.send_multipart([wire.msgpack.packb({"version": 1, "op": "hello", "number": 1}), b""])
         refusal = wire.decode_header(old.recv_multipart()[0])
     assert "version 1 and the other 3; install the same" in refusal.fields["message"]

@@ -6,15 +6,13 @@ import threading
 import msgpack
 import pytest
 import zmq
-from servers import TOKEN, in_both_modes, members, running
+from servers import TOKEN, in_both_modes, members, raw_dealer, running
 
 from sparseloom.comm import hosts
 from sparseloom.comm.group.server import GroupServer
 from sparseloom.comm.rpc import wire
 from sparseloom.comm.rpc.connection import Connection
-from sparseloom.comm.rpc.encryption import encryption_keys
 from sparseloom.comm.rpc.service import Service
-from sparseloom.comm.rpc.sockets import process_context
 from sparseloom.core.errors import AuthenticationError, InvalidArgumentError, SparseloomError
 from sparseloom.core.limits import MAX_FRAMES, MAX_GROUP_VALUE_BYTES, MAX_HEADER_BYTES
 
@@ -25,11 +23,7 @@ class RawClient:
     def __init__(self, service):
         self.service = service
         self.id = os.urandom(8).hex().encode()
-        self.socket = process_context().socket(zmq.DEALER)
-        self.socket.routing_id, self.socket.linger, self.socket.rcvtimeo = self.id, 0, 10_000
-        if keys := encryption_keys(TOKEN):
-            keys.secure_client(self.socket)
-        self.socket.connect(f"tcp://{service.address}")
+        self.socket = raw_dealer(service.address, routing_id=self.id, linger=0, rcvtimeo=10_000)
 
     def __enter__(self):
         return self
