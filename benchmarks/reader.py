@@ -18,12 +18,13 @@ from sparseloom.cli.choices import FileFormat
 from sparseloom.cli.columns.labels import LabelRule
 from sparseloom.cli.data.batches import BatchReader
 from sparseloom.cli.data.dataset import TRAIN, Dataset
-from sparseloom.cli.data.prepare import Request, prepare
-from sparseloom.cli.reading.column_names import CRITEO_CATEGORICAL, CRITEO_LABEL, CRITEO_NUMERIC
+from sparseloom.cli.data.prepare import prepare
+from sparseloom.cli.data.request import Request
+from sparseloom.cli.reading.column_names import CRITEO_CATEGORICAL, CRITEO_NUMERIC, LABEL
 from sparseloom.cli.reading.options import ReadOptions
 
 ROWS, BATCH_SIZE, ROUNDS = 1_000_000, 1024, 3
-NAMES = [CRITEO_LABEL, *CRITEO_NUMERIC, *CRITEO_CATEGORICAL]
+NAMES = [LABEL, *CRITEO_NUMERIC, *CRITEO_CATEGORICAL]
 
 
 def parse(path: Path, text_columns: list[str]) -> pa.Table:
@@ -47,9 +48,7 @@ def seconds(action: Callable[[], object]) -> float:
 
 
 def compare(path: Path, valid: Path, peer: Callable[[], object]) -> None:
-    request = Request(
-        [path], LabelRule(CRITEO_LABEL), [valid], options=ReadOptions(FileFormat.CRITEO)
-    )
+    request = Request([path], LabelRule(LABEL), [valid], options=ReadOptions(FileFormat.CRITEO))
     dataset = prepare(request, path.parent, print).dataset
     actions = (lambda: prepare(request, path.parent, print), lambda: read_epoch(dataset), peer)
     rounds = [[seconds(action) for action in actions] for _ in range(ROUNDS)]

@@ -17,7 +17,22 @@ class DeviceName(StrEnum):
 
 class FileFormat(StrEnum):
     AUTO = "auto"
+    CSV = "csv"
     CRITEO = "criteo"
+    JSONL = "jsonl"
+    LIBSVM = "libsvm"
+    LIBFM = "libfm"
+    LIBFFM = "libffm"
+
+    @property
+    def is_sparse(self) -> bool:
+        return self in (FileFormat.LIBSVM, FileFormat.LIBFM, FileFormat.LIBFFM)
+
+
+class DateOrder(StrEnum):
+    DMY = "dmy"
+    MDY = "mdy"
+    YMD = "ymd"
 
 
 DEFAULT_MODEL = ModelName.DEEPFM

@@ -1,4 +1,4 @@
-"""The ids of categories and of lists of them. Spellings of one value get one id."""
+"""The ids of categories. Spellings of one value get one id."""
 
 from decimal import Decimal
 
@@ -9,7 +9,6 @@ import pyarrow.compute as pc
 from ... import Table, hash_ids
 from ...core.native.arrays import Words
 from ..reading.text_table import (
-    LIST_SEPARATOR,
     bytes_and_offsets,
     matches,
     normalize,
@@ -18,7 +17,6 @@ from ..reading.text_table import (
 )
 from .kernels.values import mark_doubtful
 
-BRACKETED_LIST = r"(?s)^\[.*\]$"
 # With a point or a plus sign, since 1e5 may be a hexadecimal id.
 SCIENTIFIC = r"^-?\d(\.\d+[eE]\+?|[eE]\+)\d\d?$"
 _DAY, _TIME = r"\d{4}-\d\d-\d\d", r"\d\d:\d\d:\d\d"
@@ -67,16 +65,6 @@ def _ids_of(spellings: pa.Array, trained: Table | None) -> Words:
     return result
 
 
-def list_ids(text: pa.Array, trained: Table | None = None) -> pa.LargeListArray:
-    """From `a|b|c`, or `['a', 'b', 'c']` as pandas writes it. An empty item is no item."""
-    text = rewrite(text, matches(text, BRACKETED_LIST), _without_brackets)
-    lists = pc.split_pattern(text, LIST_SEPARATOR)
-    ids = category_ids(pc.utf8_trim_whitespace(lists.flatten()), trained)
-    is_item = ids != int(hash_ids([""]))
-    offsets = np.concatenate([[0], np.cumsum(is_item)])[lists.offsets.to_numpy()]
-    return pa.LargeListArray.from_arrays(offsets, ids[is_item])
-
-
 def _respell(text: pa.Array) -> pa.Array:
     text = rewrite(normalize(text, "NFC"), matches(text, SCIENTIFIC), _written_out)
     for pattern, replacement in _RESPELLINGS:
@@ -87,12 +75,3 @@ def _respell(text: pa.Array) -> pa.Array:
 def _written_out(text: pa.Array) -> pa.Array:
     """R writes the id 100000 as 1e+05, NumPy as 1.000000000000000000e+05, Spark 10**7 as 1.0E7."""
     return pa.array([f"{Decimal(each).normalize():f}" for each in text.to_pylist()], text.type)
-
-
-def _without_brackets(text: pa.Array) -> pa.Array:
-    """pandas makes NumPy arrays of Parquet's lists, which have no commas: `['a' 'b']`, `[1 2]`."""
-    item = r"""\s*(?:(?:'([^']*)'|"([^"]*)")(?:\s*,|\s+|$)|([^,]*)(?:,|$))"""
-    inside = pc.utf8_slice_codeunits(text, 1, -1)
-    spaced = matches(inside, r"^\s*-?\d[\d.e+-]*(\s+-?\d[\d.e+-]*)+\s*$")
-    inside = rewrite(inside, spaced, lambda some: pc.replace_substring_regex(some, r"\s+", ","))
-    return pc.replace_substring_regex(inside, item, rf"\1\2\3{LIST_SEPARATOR}")

@@ -1,5 +1,6 @@
 """A sample of the training rows, in bounded memory, from which the columns' roles are inferred."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -87,6 +88,11 @@ class RowSample:
 
     def text(self, column: str) -> pa.Array:
         return pa.concat_arrays([part.table.columns[column] for part in self.parts])
+
+    def rewrite(self, column: str, respell: Callable[[TextTable], pa.Array]) -> None:
+        """Replaces a column. `respell` gets the rows of one file at a time."""
+        for part in self.parts:
+            part.table.columns[column] = respell(part.table)
 
     def kinds(self) -> Kinds:
         return np.concatenate([part.kinds for part in self.parts])

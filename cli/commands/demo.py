@@ -17,7 +17,7 @@ from ..choices import DEFAULT_MAX_EPOCHS, DEFAULT_MODEL
 from ..columns.labels import LabelRule
 from ..columns.roles import RoleOverrides
 from ..data.dataset import VALID, Dataset, ExampleReader
-from ..data.prepare import Request
+from ..data.request import Request
 from ..files import scratch_folder, write_atomically
 from ..reading.streams import open_bytes
 from ..terminal import say

@@ -12,12 +12,26 @@ import typer
 from ...core.checks import check_local
 from ...core.errors import InvalidArgumentError
 from ...core.limits import MAX_WORLD_SIZE
-from ..choices import DEFAULT_MAX_EPOCHS, DEFAULT_MODEL, DeviceName, FileFormat, ModelName
+from ..choices import (
+    DEFAULT_MAX_EPOCHS,
+    DEFAULT_MODEL,
+    DateOrder,
+    DeviceName,
+    FileFormat,
+    ModelName,
+)
 from ..files import scratch_folder
-from ..reading.options import ReadOptions, parse_decimal, parse_encoding, parse_separator
+from ..reading.options import (
+    ReadOptions,
+    parse_decimal,
+    parse_encoding,
+    parse_names,
+    parse_separator,
+)
 
 _DASH = Path("-")
 _DEMO_FOLDER = Path("runs/demo")
+_FILES_PANEL = "How the files are written (detected unless given)"
 
 
 def _file_option(*names: str, parse: Callable[[str], str] | None = None, **settings: Any) -> Any:
@@ -27,8 +41,7 @@ def _file_option(*names: str, parse: Callable[[str], str] | None = None, **setti
         except InvalidArgumentError as error:
             raise typer.BadParameter(str(error)) from error
 
-    panel = "How the files are written (detected unless given)"
-    return typer.Option(*names, callback=check, rich_help_panel=panel, **settings)
+    return typer.Option(*names, callback=check, rich_help_panel=_FILES_PANEL, **settings)
 
 
 def _columns_option(text: str) -> Any:
@@ -38,11 +51,29 @@ def _columns_option(text: str) -> Any:
 Data = Annotated[
     list[Path],
     typer.Argument(
-        metavar="DATA", help="CSV, TSV or Parquet files, folders of them, or - for a pipe."
+        metavar="DATA",
+        help="CSV, TSV, Parquet, JSON Lines or libsvm files, folders of them, or - for a pipe.",
     ),
 ]
 Separator = Annotated[
-    str | None, _file_option(metavar="CHAR", parse=parse_separator, help="Or tab, or space.")
+    str | None, _file_option(metavar="TEXT", parse=parse_separator, help="Or tab, or space.")
+]
+ListSeparator = Annotated[
+    str | None, _file_option(metavar="TEXT", parse=parse_separator, help="Between a list's items.")
+]
+ColumnNames = Annotated[
+    str | None, _file_option(metavar="A,B", help="The columns' names, if there is no header.")
+]
+Format = Annotated[
+    FileFormat,
+    typer.Option(
+        "--format",
+        rich_help_panel=_FILES_PANEL,
+        help="csv is any delimited text. criteo is a label, 13 integers and 26 categories.",
+    ),
+]
+Dates = Annotated[
+    DateOrder | None, typer.Option(rich_help_panel=_FILES_PANEL, help="What 01/02/24 means.")
 ]
 Encoding = Annotated[
     str | None, _file_option(metavar="NAME", parse=parse_encoding, help="Such as shift_jis.")
@@ -81,7 +112,7 @@ def train(
     out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for the model and metrics.")],
     label: Annotated[
         str | None,
-        typer.Option(metavar="COLUMN", help="The column to predict. Needed except for criteo."),
+        typer.Option(metavar="COLUMN", help="The column to predict, unless the format has one."),
     ] = None,
     positive: Annotated[
         str | None, typer.Option(metavar="VALUE", help="The label's value in positive rows.")
@@ -89,16 +120,22 @@ def train(
     threshold: Annotated[
         float | None, typer.Option(metavar="X", help="A row is positive if its label is >= X.")
     ] = None,
+    regression: Annotated[
+        bool, typer.Option("--regression", help="Predict the label's number itself.")
+    ] = False,
     drop: Annotated[Names, _columns_option("Columns to leave out.")] = None,
     categorical: Annotated[Names, _columns_option("Columns to treat as categories.")] = None,
     numeric: Annotated[Names, _columns_option("Columns to treat as numbers.")] = None,
-    lists: Annotated[Names, _columns_option("Columns to treat as lists: a|b|c.")] = None,
+    lists: Annotated[Names, _columns_option("Columns to treat as lists, such as a|b|c.")] = None,
+    times: Annotated[Names, _columns_option("Columns to treat as dates or times.")] = None,
+    history: Annotated[
+        Names,
+        typer.Option(metavar="LIST=ITEM", help="A column of lists that shares ITEM's vectors."),
+    ] = None,
     skip_bad_rows: Annotated[
         bool, typer.Option("--skip-bad-rows", help="Count bad rows and go on without them.")
     ] = False,
-    file_format: Annotated[
-        FileFormat, typer.Option("--format", help="criteo: a label, 13 integers, 26 categories.")
-    ] = FileFormat.AUTO,
+    file_format: Format = FileFormat.AUTO,
     valid: Annotated[
         list[Path] | None,
         typer.Option(
@@ -107,7 +144,27 @@ def train(
             "of DATA.",
         ),
     ] = None,
-    model: Annotated[ModelName, typer.Option(help="The kind of model.")] = DEFAULT_MODEL,
+    split_by: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="Hold out the latest fifth by this time.")
+    ] = None,
+    split_at: Annotated[
+        str | None,
+        typer.Option(metavar="TIME", help="With --split-by: hold out from this time on."),
+    ] = None,
+    refit: Annotated[
+        bool | None,
+        typer.Option(help="In the end, train on the held-out rows too. Default: unless --valid."),
+    ] = None,
+    group: Annotated[
+        str | None,
+        typer.Option(metavar="COLUMN", help="Also report the AUC within groups, such as users."),
+    ] = None,
+    start_from: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Go on from this earlier model.")
+    ] = None,
+    model: Annotated[
+        ModelName | None, typer.Option(help="The kind of model.", show_default=DEFAULT_MODEL.value)
+    ] = None,
     epochs: Annotated[
         int, typer.Option(min=1, metavar="N", help="The most epochs; training may stop earlier.")
     ] = DEFAULT_MAX_EPOCHS,
@@ -165,12 +222,16 @@ def train(
     skip_lines: SkipLines = None,
     quotes: Quotes = None,
     decimal: Decimal = None,
+    names: ColumnNames = None,
+    list_separator: ListSeparator = None,
+    date_order: Dates = None,
 ) -> None:
-    """Train a model that predicts a yes-or-no column from the other columns."""
-    if label is None and file_format is not FileFormat.CRITEO:
-        raise typer.BadParameter("name the column to predict", param_hint="--label")
-    if positive is not None and threshold is not None:
-        raise typer.BadParameter("give only one of them", param_hint="--positive and --threshold")
+    """Train a model that predicts a yes-or-no or numeric column from the other columns."""
+    _refuse_together(positive=positive, threshold=threshold, regression=regression or None)
+    _refuse_together(group=group, regression=regression or None)
+    _refuse_together(valid=valid or None, split_by=split_by)
+    if split_at is not None and split_by is None:
+        raise typer.BadParameter("name its column with --split-by", param_hint="--split-at")
     if threshold is not None and not math.isfinite(threshold):
         raise typer.BadParameter(f"{threshold} is not a finite number", param_hint="--threshold")
     if table_memory is not None and math.isnan(table_memory):
@@ -187,32 +248,55 @@ def train(
 
     from ..columns.labels import LabelRule
     from ..columns.roles import RoleOverrides
-    from ..data.prepare import Request
-    from ..reading.column_names import CRITEO_LABEL
+    from ..data.request import NoLabelError, Request
     from ..trainer.devices import require_devices
     from ..trainer.loop import Settings
     from ..trainer.run_folder import EarlierRun
-    from ..trainer.task import Task, prepare_task, train_and_save
+    from ..trainer.task import Task, prepare_task, starting_from, train_and_save
 
+    written = file_format, separator, encoding, header, skip_lines, quotes, decimal
     request = Request(
         _with_standard_input(data),
-        LabelRule(CRITEO_LABEL if label is None else label, positive, threshold),
+        LabelRule(label or "", positive, threshold, regression),
         _with_standard_input(valid or []),
-        RoleOverrides(drop or (), categorical or (), numeric or (), lists or ()),
-        ReadOptions(file_format, separator, encoding, header, skip_lines, quotes, decimal),
+        RoleOverrides(drop or (), categorical or (), numeric or (), lists or (), times or ()),
+        ReadOptions(
+            *written, None if names is None else parse_names(names), list_separator, date_order
+        ),
         skip_bad_rows,
         seed,
+        [_history(each) for value in history or () for each in value.split(",")],
+        split_by,
+        split_at,
+        group,
     )
     budget = None if table_memory is None else round(table_memory * 1e9)
     settings = Settings(
-        model, epochs, batch_size, seed, eager, shuffle_rows, checkpoint_every, device, budget
+        model or DEFAULT_MODEL,
+        epochs,
+        batch_size,
+        seed,
+        eager,
+        shuffle_rows,
+        checkpoint_every,
+        device,
+        budget,
+        not valid if refit is None else refit,
     )
     earlier, out = EarlierRun.from_flags(resume, overwrite), check_local("--out", out)
     with scratch_folder(in_job=launched > 1) as scratch, ExitStack() as held:
 
         def make_task() -> Task:
             require_devices(device, None if launched > 1 else ranks)
-            return prepare_task(request, settings, out, earlier, scratch, held)
+            asked = request, settings
+            if start_from is not None:
+                asked = starting_from(check_local("--start-from", start_from), *asked, model)
+            try:
+                return prepare_task(*asked, out, earlier, scratch, held)
+            except NoLabelError as error:
+                if launched > 1:
+                    raise
+                raise typer.BadParameter(str(error), param_hint="--label") from error
 
         if launched > 1:
             from ..trainer.ranks import train_in_job
@@ -230,7 +314,10 @@ def predict(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A folder from train or demo.")],
     data: Data,
     output: Annotated[
-        Path | None, typer.Option("-o", metavar="FILE", help="Default: standard output.")
+        Path | None,
+        typer.Option(
+            "-o", metavar="FILE", help="CSV, or Parquet by its name. Default: standard output."
+        ),
     ] = None,
     keep: Annotated[Names, _columns_option("Columns to copy to the output.")] = None,
     separator: Separator = None,
@@ -239,14 +326,34 @@ def predict(
     skip_lines: SkipLines = None,
     quotes: Quotes = None,
     decimal: Decimal = None,
+    file_format: Format = FileFormat.AUTO,
+    names: ColumnNames = None,
+    list_separator: ListSeparator = None,
+    date_order: Dates = None,
 ) -> None:
-    """Write a CSV with one probability for each row of DATA, in order."""
+    """Write one probability, or a regression's prediction, for each row of DATA, in order."""
     from .predict import predict_files
 
-    options = ReadOptions(FileFormat.AUTO, separator, encoding, header, skip_lines, quotes, decimal)
+    written = file_format, separator, encoding, header, skip_lines, quotes, decimal
+    given_names = None if names is None else parse_names(names)
+    options = ReadOptions(*written, given_names, list_separator, date_order)
     output = None if output is None or output == _DASH else check_local("-o", output)
     folder = check_local("DIR", folder)
     predict_files(folder, _with_standard_input(data), output, keep or (), options)
+
+
+def _refuse_together(**values: object) -> None:
+    given = [f"--{name.replace('_', '-')}" for name, value in values.items() if value is not None]
+    if len(given) > 1:
+        raise typer.BadParameter("give only one of them", param_hint=" and ".join(given))
+
+
+def _history(text: str) -> tuple[str, str]:
+    own, _, item = map(str.strip, text.partition("="))
+    if not own or not item:
+        message = f"give two columns, as in seen_items=item_id; not {text!r}"
+        raise typer.BadParameter(message, param_hint="--history")
+    return own, item
 
 
 def _with_standard_input(paths: list[Path]) -> list[Path]:

@@ -11,6 +11,7 @@ from collections.abc import Generator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -68,17 +69,20 @@ class BatchReader:
         shuffle_rows: int | None = None,
         rank: int = 0,
         ranks: int = 1,
+        part: int = TRAIN,
     ) -> None:
         self._dataset, self._batch_size, self._place = dataset, batch_size, (rank, ranks)
-        self._rows = dataset.rows(TRAIN)
+        self._part, self._rows = part, dataset.rows(part)
         self._most_rows = window_rows(dataset, shuffle_rows)
         self.steps = math.ceil(self._rows / batch_size)
         windows = math.ceil(self._rows / self._most_rows)
         self._window_steps = math.ceil(self.steps / windows)
         self._stream = f"{dataset.fingerprint()}/{batch_size}/{self._window_steps}"
+        self._stream += "" if part == TRAIN else f"/{part}"
         self._epoch, self._step = 1, 0
         # Data that fits into one window is read only once.
-        self._cached: dict[int, list[Examples]] = {}
+        self._whole: Examples | None = None
+        self._held_out: list[Examples] | None = None
 
     @property
     def position(self) -> Position:
@@ -106,7 +110,7 @@ class BatchReader:
         if self._step == self.steps:
             return
         size, features = self._batch_size, len(self._dataset.features)
-        with closing(_prefetched(self._windows(self._step // self._window_steps))) as windows:
+        with closing(_prefetched(self.windows(self._step // self._window_steps))) as windows:
             for order, examples in windows:
                 for start in range(self._step % self._window_steps * size, len(order), size):
                     rows = order[start : start + size]
@@ -120,11 +124,9 @@ class BatchReader:
 
     def held_out(self) -> Generator[Examples, None, None]:
         """This rank's share of the held-out rows."""
-        if VALID not in self._cached and self._dataset.rows(VALID) <= self._most_rows:
-            self._cached[VALID] = list(self._read_held_out())
-        yield from (
-            self._cached[VALID] if VALID in self._cached else _prefetched(self._read_held_out())
-        )
+        if self._held_out is None and self._dataset.rows(VALID) <= self._most_rows:
+            self._held_out = list(self._read_held_out())
+        yield from _prefetched(self._read_held_out()) if self._held_out is None else self._held_out
 
     def _read_held_out(self) -> Generator[Examples, None, None]:
         blocks = self._dataset.blocks
@@ -132,23 +134,20 @@ class BatchReader:
         with ExampleReader(self._dataset, VALID) as reader:
             yield from reader.pieces(blocks, ends, own_share(range(ends[-1]), *self._place))
 
-    def _windows(self, first: int) -> Generator[tuple[Words, Examples], None, None]:
+    def windows(self, first: int) -> Generator[tuple[Words, Examples], None, None]:
         """Each window's shuffled row numbers, relative to this rank's rows, and those rows."""
         size = self._window_steps * self._batch_size
         is_whole = size >= self._rows
         blocks = self._dataset.blocks if is_whole else self._shuffled_blocks()
-        ends = np.cumsum([block.rows[TRAIN] for block in blocks])
-        with ExampleReader(self._dataset, TRAIN) as reader:
+        ends = np.cumsum([block.rows_in(self._part) for block in blocks])
+        with ExampleReader(self._dataset, self._part) as reader:
             for number in range(first, math.ceil(self._rows / size)):
                 window = range(self._rows)[number * size : (number + 1) * size]
                 own = own_share(window, *self._place)
-                if TRAIN in self._cached:
-                    (examples,) = self._cached[TRAIN]
-                else:
+                if (examples := self._whole) is None:
                     pieces = reader.pieces(blocks, ends, own)
                     examples = Examples.join([self._dataset.no_examples(), *pieces])
-                if is_whole:
-                    self._cached[TRAIN] = [examples]
+                self._whole = examples if is_whole else None
                 order = self._rng(_ROW_ORDER, number).permutation(len(window))
                 yield order - (own.start - window.start), examples
 
@@ -159,6 +158,12 @@ class BatchReader:
 
     def _rng(self, purpose: int, number: int) -> np.random.Generator:
         return np.random.default_rng([self._dataset.seed, self._epoch, purpose, number])
+
+
+def whole_windows(dataset: Dataset, part: int) -> Generator[Examples, None, None]:
+    """All rows of a part, in windows of the usual size, as one rank would read them in an epoch."""
+    with closing(BatchReader(dataset, 1, part=part).windows(0)) as windows:
+        yield from map(itemgetter(1), windows)
 
 
 def _prefetched(items: Generator[T, None, None]) -> Generator[T, None, None]:

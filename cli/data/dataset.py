@@ -13,32 +13,15 @@ import numpy as np
 from ...core.native.arrays import Floats, Words
 from ..columns.features import Feature, encode
 from ..columns.inputs import Inputs
-from ..columns.labels import NULL_WORD, POSITIVE, Kinds, LabelRule
-from ..reading.delimited import DelimitedFile
+from ..columns.labels import NULL_WORD, POSITIVE, Kinds, LabelRule, LabelScale
+from ..columns.numbers import parse_numbers
 from ..reading.file import BlockReader
+from ..reading.formats.delimited import DelimitedFile
 from ..reading.opening import AnyFile
-from ..reading.text_table import Mask, Span, TextTable
+from ..reading.text_table import Span, TextTable
+from .splits import TimeSplit, held_out
 
-TRAIN, VALID = range(2)
-HELD_OUT_ONE_IN = 5
-
-
-def held_out(kinds: Kinds, earlier: Sequence[int], seed: int) -> Mask:
-    """Marks one of every five rows of each class, so that even a rare class is in both parts.
-
-    `earlier` counts the rows of each kind before these.
-    """
-    chosen = np.zeros(len(kinds), np.bool_)
-    for kind, before in enumerate(earlier):
-        rows = np.flatnonzero(kinds == kind)
-        if len(rows):
-            groups, places = np.divmod(before + np.arange(len(rows)), HELD_OUT_ONE_IN)
-            # This generator can jump to any group's draw.
-            bits = np.random.PCG64([seed, kind]).advance(int(groups[0]))
-            draws = bits.random_raw(int(groups[-1] - groups[0]) + 1) % HELD_OUT_ONE_IN
-            picks = draws.astype(np.int64)[groups - groups[0]]
-            chosen[rows] = places == np.where(groups == 0, picks % 2, picks)
-    return chosen
+TRAIN, VALID, ALL = range(3)
 
 
 @dataclass(frozen=True)
@@ -66,7 +49,10 @@ class Block(NamedTuple):
     positives: int
     """Among the rows to train on."""
     earlier: tuple[int, ...] | None
-    """How many rows of each kind of label precede it, or None if `--valid` decides the split."""
+    """How many rows of each kind of label precede it, or None unless the split is drawn."""
+
+    def rows_in(self, part: int) -> int:
+        return sum(self.rows) if part == ALL else self.rows[part]
 
 
 @dataclass(frozen=True)
@@ -80,9 +66,13 @@ class Dataset:
     positive_share: float
     row_bytes: int
     """About what an encoded row takes."""
+    label_scale: LabelScale | None = None
+    time_split: TimeSplit | None = None
+    group: str | None = None
+    """The column within whose values the held-out rows are also ranked."""
 
     def rows(self, part: int) -> int:
-        return sum(block.rows[part] for block in self.blocks)
+        return sum(block.rows_in(part) for block in self.blocks)
 
     def runs(self) -> list[list[Block]]:
         """The blocks, in groups that can only be read from first to last."""
@@ -95,7 +85,12 @@ class Dataset:
             (file.columns, file.decimal_marks(), isinstance(file, DelimitedFile) and file.layout)
             for file in self.files
         ]
-        facts = reading, self.blocks, self.label, self.features, self.seed
+        # Runs of version 1 resume only if what they did not have is left out.
+        label = {name: getattr(self.label, name) for name in ("column", "positive", "threshold")}
+        facts = [reading, self.blocks, label, self.features, self.seed]
+        for file in self.files:
+            facts += filter(None, [file.constants, file.date_orders, file.list_separators])
+        facts += filter(None, [self.label_scale, self.time_split])
         return hashlib.sha256(msgspec.json.encode(facts, order="sorted")).hexdigest()
 
     def no_examples(self) -> Examples:
@@ -106,9 +101,13 @@ class Dataset:
 class ExampleReader:
     """Keeps one file open, so blocks that are asked for in order are read in one pass."""
 
-    def __init__(self, dataset: Dataset, part: int) -> None:
+    def __init__(self, dataset: Dataset, part: int, other_columns: Sequence[str] = ()) -> None:
         self._dataset, self._part, self._stack = dataset, part, ExitStack()
         self._wanted = {dataset.label.column, *(each.column for each in dataset.features)}
+        self._wanted |= {
+            *other_columns,
+            *([dataset.time_split.column] if dataset.time_split else []),
+        }
         self._open: tuple[int, BlockReader] | None = None
         self._latest: tuple[Block, Examples] | None = None
 
@@ -124,12 +123,16 @@ class ExampleReader:
         if self._open is None or self._open[0] != block.file:
             self._stack.close()
             self._open = block.file, self._stack.enter_context(file.reader())
-        table = file.with_points(self._open[1](block.span, self._wanted))
+        table, is_held = file.respelled(self._open[1](block.span, self._wanted)), None
+        if dataset.time_split is not None:
+            table, is_held = dataset.time_split.dated(table)
         kinds = dataset.label.kinds(table.columns[dataset.label.column])
-        wanted = kinds < NULL_WORD + dataset.null_words_are_negative
         if block.earlier is not None:
-            wanted &= held_out(kinds, block.earlier, dataset.seed) == (self._part == VALID)
-        if wanted.sum() != block.rows[self._part]:
+            is_held = held_out(kinds, block.earlier, dataset.seed)
+        wanted = kinds < NULL_WORD + dataset.null_words_are_negative
+        if is_held is not None and self._part != ALL:
+            wanted &= is_held == (self._part == VALID)
+        if wanted.sum() != block.rows_in(self._part):
             raise file.changed()
         return table, kinds, np.flatnonzero(wanted)
 
@@ -143,15 +146,21 @@ class ExampleReader:
             yield examples[start - first : rows.stop - first]
             start = int(ends[number])
 
+    def encoded(self, table: TextTable, kinds: Kinds, rows: Words) -> Examples:
+        """From the results of `text`."""
+        dataset = self._dataset
+        # Dropping rows of text is the slower way, unless most of them go.
+        if 2 * len(rows) < len(table):
+            inputs = encode(table.take(rows), dataset.features)
+        else:
+            inputs = encode(table, dataset.features)[rows]
+        if dataset.label_scale is None:
+            return Examples(inputs, (kinds[rows] == POSITIVE).astype(np.float32))
+        labels = parse_numbers(table.columns[dataset.label.column].take(rows)).values
+        return Examples(inputs, dataset.label_scale.targets(labels))
+
     def _examples(self, block: Block) -> Examples:
         # A block that two ranges share is read once: a compressed file cannot step back.
         if self._latest is None or self._latest[0] != block:
-            table, kinds, rows = self.text(block)
-            features = self._dataset.features
-            # Dropping rows of text is the slower way, unless most of them go.
-            if 2 * len(rows) < len(table):
-                inputs = encode(table.take(rows), features)
-            else:
-                inputs = encode(table, features)[rows]
-            self._latest = block, Examples(inputs, (kinds[rows] == POSITIVE).astype(np.float32))
+            self._latest = block, self.encoded(*self.text(block))
         return self._latest[1]

@@ -1,55 +1,40 @@
-"""From the files and flags of `train` to a `Dataset`, with notes on what looks wrong in them."""
+"""From the files and flags of `train` to a `Dataset`, and the `Schema` that its model keeps."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from ...core.native.arrays import Floats
+from ...core.errors import InvalidArgumentError
+from ...core.native.arrays import Floats, Words
 from ..choices import FileFormat
-from ..columns.categories import SCIENTIFIC
-from ..columns.features import CategoricalFeature, Feature, NumericFeature, StrayWords, encode
-from ..columns.labels import EMPTY, NULL_WORD, POSITIVE, LabelRule
-from ..columns.roles import (
-    UNIQUE,
-    ColumnRole,
-    Evidence,
-    RoleOverrides,
-    features_of,
-    forced_role,
-    infer_role,
-)
+from ..columns.features import Feature, ListFeature, StrayWords, columns_of_numbers, encode
+from ..columns.labels import EMPTY, NULL_WORD, POSITIVE, LabelRule, LabelScale
+from ..columns.lists import list_ids
+from ..columns.numbers import parse_numbers
+from ..columns.roles import ColumnRole, features_of
 from ..columns.sample import RowSample
-from ..reading.column_names import CRITEO_NUMERIC, names_in
+from ..reading.column_names import LABEL
+from ..reading.formats.sparse_rows import SparseFile
 from ..reading.opening import AnyFile, align_columns, open_files
-from ..reading.options import ReadOptions
-from ..reading.text_table import matches, select
-from .dataset import TRAIN, VALID, Block, Dataset
+from ..reading.text_table import Mask, select
+from . import doubts
+from .assign_roles import AS_BEFORE, ASKED, Plan, assign_roles, plan_roles
+from .dataset import TRAIN, VALID, Dataset
+from .doubts import Notify
+from .match_columns import name_as_before, take_marks, with_habits
+from .request import NoLabelError, Request
+from .schema import Schema
+from .spellings import settle_lists
+from .splits import split_in_time
 from .survey import BadRows, Survey
-
-# A window that should hold 40 rows of a class holds under 10 by chance once in 200 million times.
-_LEAST_EXPECTED_ROWS = 40
-_SHORTFALL = 4
-
-Notify = Callable[[str], None]
-
-
-@dataclass(frozen=True)
-class Request:
-    paths: Sequence[Path]
-    label: LabelRule
-    valid_paths: Sequence[Path] = ()
-    overrides: RoleOverrides = field(default_factory=RoleOverrides)
-    options: ReadOptions = field(default_factory=ReadOptions)
-    skip_bad_rows: bool = False
-    seed: int = 0
 
 
 @dataclass(frozen=True)
 class Prepared:
     dataset: Dataset
+    schema: Schema
     roles: list[ColumnRole]
     skipped_rows: int
 
@@ -61,19 +46,25 @@ def prepare(
     on_rows: Callable[[int], None] = lambda rows: None,
 ) -> Prepared:
     """Roles and buckets come from the training rows alone, so that no held-out row leaks in."""
-    files, valid_files = _open_all(request, scratch)
-    first = files[0]
-    label = replace(request.label, column=first.resolve(request.label.column))
-    named = {flag: names_in(each, first.columns) for flag, each in vars(request.overrides).items()}
-    flags = RoleOverrides(**named).flags_by_column(label.column, first.resolve)
-    used = [name for name in first.columns if flags.get(name) not in ("label", "drop")]
-    if label.threshold is not None:
-        _require_settled([*files, *valid_files], [label.column])
+    options, earlier = replace(request.options, is_for_training=True), request.earlier
+    request = replace(request, options=with_habits(options, earlier) if earlier else options)
+    files, valid_files, label = _open_all(request, scratch)
+    first, all_files = files[0], [*files, *valid_files]
+    plan = plan_roles(files, label.column, request)
+    group = request.group and first.resolve(request.group)
+    _check_columns(all_files, plan, label, request)
+    doubts.note_repeated_files(files, valid_files, notify)
 
-    _note_repeated_files(files, valid_files, notify)
-
+    split = None
+    if request.split_by is not None:
+        column, remembered = first.resolve(request.split_by), earlier.date_orders if earlier else {}
+        split = split_in_time(
+            files, column, request.split_at, label, options.date_order, remembered
+        )
+    unused = {*plan.columns_with("label"), *plan.columns_with("drop")}
+    used = [name for name in first.names if name not in unused]
     bad_rows, sample = BadRows(request.skip_bad_rows, notify), RowSample(used, request.seed)
-    surveys = [Survey(files, label, TRAIN if valid_files else None, request.seed)]
+    surveys = [Survey(files, label, TRAIN if valid_files else None, request.seed, split)]
     surveys[0].run(used, bad_rows, sample, on_rows)
     null_words_are_negative = surveys[0].census.null_words_are_negative
     blocks = surveys[0].blocks(0, null_words_are_negative)
@@ -81,24 +72,21 @@ def prepare(
         surveys.append(Survey(valid_files, label, VALID, request.seed))
         surveys[1].run(used, bad_rows, None, on_rows)
         blocks += surveys[1].blocks(len(files), null_words_are_negative)
-
     labelled = NULL_WORD + null_words_are_negative
-    for census in (survey.census for survey in surveys):
-        if lacking := census.counts[labelled : EMPTY + 1].sum():
-            notify(f"{lacking:,} of {census.counts.sum():,} rows have no {label.column}; left out")
-    if totals := [place for survey in surveys for place in survey.rows_of_totals]:
-        notify(f"{totals[0]} looks like a row of totals, but is read as an example; delete it")
-    if bad_rows.count:
-        notify(f"skipped {bad_rows.count:,} bad {'row' if bad_rows.count == 1 else 'rows'} in all")
+    _note_unused_rows(surveys, labelled, bad_rows.count, notify)
 
-    roles = _roles(files, flags, sample, labelled, request.options.file_format)
+    is_labelled = sample.kinds() < labelled
+    labels, scale = _labels_of(sample, is_labelled, label, earlier)
+    roles = assign_roles(all_files, plan, sample, is_labelled, labels, request, notify)
     features = features_of(roles, surveys[0].census.source)
-    numeric = [each.column for each in features if isinstance(each, NumericFeature)]
-    _require_settled([*files, *valid_files], numeric)
-    _note_doubtful_columns(roles, sample, notify)
+    _require_settled(all_files, columns_of_numbers(features))
+    doubts.note_doubtful_columns(roles, sample, notify)
+    doubts.note_absent_columns(valid_files, features, notify)
+    if not request.resumes_version_1:
+        _settle_all_lists(all_files, features, sample, request)
     trained = surveys[0].totals()[TRAIN, :labelled]
     dataset = Dataset(
-        (*files, *valid_files),
+        tuple(all_files),
         tuple(blocks),
         label,
         null_words_are_negative,
@@ -106,35 +94,53 @@ def prepare(
         request.seed,
         float(trained[POSITIVE] / trained.sum()),
         _try_features(sample, features, notify),
+        scale,
+        split,
+        group,
     )
-    return Prepared(dataset, roles, bad_rows.count)
+    return Prepared(dataset, _schema_of(dataset, roles, request), roles, bad_rows.count)
 
 
-def _open_all(request: Request, scratch: Path) -> tuple[list[AnyFile], list[AnyFile]]:
-    options, valid_files = request.options, []
-    files = open_files(request.paths, [request.label.column], options, scratch)
+def _open_all(request: Request, scratch: Path) -> tuple[list[AnyFile], list[AnyFile], LabelRule]:
+    options, earlier, name, valid_files = request.options, request.earlier, request.label.column, []
+    expected = [*filter(None, [name]), *(earlier.columns if earlier else ())]
+    files = open_files(request.paths, expected, options, scratch)
+    if not (name or options.file_format is FileFormat.CRITEO or isinstance(files[0], SparseFile)):
+        raise NoLabelError("name the column to predict with --label")
     if request.valid_paths:
-        valid_files = open_files(request.valid_paths, files[0].columns, options, scratch)
-    files[0].resolve(request.label.column)
-    align_columns(files[0], [*files[1:], *valid_files])
+        habits = files[0].habits(options)
+        # The held-out files are probably written alike, but only the flags are binding.
+        alike = replace(options.habits, file_format=habits.file_format, separator=habits.separator)
+        valid_options = replace(options, habits=alike)
+        valid_files = open_files(request.valid_paths, files[0].columns, valid_options, scratch)
     for file in (*files, *valid_files):
-        file.require_readable([file.resolve(request.label.column)])
-    return files, valid_files
+        if request.resumes_version_1:
+            file.constants = {}
+        if earlier is not None:
+            name_as_before(file, earlier, options)
+            take_marks(file, earlier, options)
+    if not files[0].optional_columns():
+        files[0].resolve(name or LABEL)
+    align_columns(files, valid_files)
+    return files, valid_files, replace(request.label, column=files[0].resolve(name or LABEL))
 
 
-def _note_repeated_files(
-    files: Sequence[AnyFile], valid_files: Sequence[AnyFile], notify: Notify
+def _check_columns(
+    files: Sequence[AnyFile], plan: Plan, label: LabelRule, request: Request
 ) -> None:
-    trained_on = Counter(file.path for file in files)
-    if valid_files:
-        leaking = [file for file in valid_files if file.path in trained_on]
-    else:
-        leaking = [file for file in files if trained_on[file.path] > 1]
-    if leaking:
-        notify(
-            f"{leaking[0].name} is named twice, so its rows are both trained on and held out, and "
-            "the scores will be too good"
+    others = map(files[0].resolve, filter(None, [request.split_by, request.group]))
+    needed = [label.column, *others]
+    if label.column in needed[1:]:
+        raise InvalidArgumentError(
+            f"{label.column!r} is the label, so it cannot be the column of --split-by or --group"
         )
+    kept = [name for name, each in plan.kept.items() if isinstance(each[0], ListFeature)]
+    for file in files:
+        file.require_readable([*needed, *plan.histories, *plan.histories.values()])
+        if not request.resumes_version_1:
+            file.take_as_lists([*plan.columns_with("lists"), *kept], request.options.decimal)
+    if label.needs_numbers:
+        _require_settled(files, [label.column])
 
 
 def _require_settled(files: Sequence[AnyFile], numeric: Sequence[str]) -> None:
@@ -143,52 +149,45 @@ def _require_settled(files: Sequence[AnyFile], numeric: Sequence[str]) -> None:
         file.require_settled(numeric)
 
 
-def _roles(
-    files: Sequence[AnyFile],
-    flags: dict[str, str],
-    sample: RowSample,
-    labelled: int,
-    file_format: FileFormat,
-) -> list[ColumnRole]:
-    kinds = sample.kinds()
-    labels: Floats = (kinds[kinds < labelled] == POSITIVE).astype(np.float32)
-    lists = {file.columns[number] for file in files for number in file.lists}
-    unusable = {file.columns[n]: kind for file in files for n, kind in file.unusable.items()}
-
-    def role_of(name: str) -> ColumnRole:
-        if flags.get(name) == "drop":
-            return ColumnRole(name, (), "as asked")
-        if name in unusable:
-            return ColumnRole(name, (), f"holds {unusable[name][:60]}")
-        text = select(sample.text(name), kinds < labelled)
-        column = Evidence(name, text, labels, sample.rows_seen, sample.distinct_share(name))
-        if name in flags:
-            return forced_role(column, flags[name])
-        if file_format is FileFormat.CRITEO:
-            flag = "numeric" if name in CRITEO_NUMERIC else "categorical"
-            return forced_role(column, flag, "Criteo's format")
-        return forced_role(column, "lists", "lists") if name in lists else infer_role(column)
-
-    return [role_of(name) for name in files[0].columns if flags.get(name) != "label"]
+def _note_unused_rows(surveys: Sequence[Survey], labelled: int, bad: int, notify: Notify) -> None:
+    for census in (survey.census for survey in surveys):
+        if lacking := census.counts[labelled : EMPTY + 1].sum():
+            total, column = census.counts.sum(), census.rule.column
+            notify(f"{lacking:,} of {total:,} rows have no {column}; left out")
+    if totals := [place for survey in surveys for place in survey.rows_of_totals]:
+        notify(f"{totals[0]} looks like a row of totals, but is read as an example; delete it")
+    if bad:
+        notify(f"skipped {bad:,} bad {'row' if bad == 1 else 'rows'} in all")
 
 
-def _note_doubtful_columns(roles: Sequence[ColumnRole], sample: RowSample, notify: Notify) -> None:
-    for role in roles:
-        name = role.column
-        if role.reason == UNIQUE:
-            notify(f"{name} is {UNIQUE}, so it is left out; --categorical {name} would keep it")
-        elif role.features == (CategoricalFeature(name),):
-            text = sample.text(name).unique()
-            rounded = select(text, matches(text, SCIENTIFIC) & matches(text, r"\.\d+[eE]\+[1-9]\d"))
-            if len(rounded):
-                notify(
-                    f"{name} holds ids such as {rounded[0].as_py()}, which have probably lost "
-                    "digits in a spreadsheet or a float"
-                )
+def _labels_of(
+    sample: RowSample, is_labelled: Mask, label: LabelRule, earlier: Schema | None
+) -> tuple[Floats, LabelScale | None]:
+    if not label.is_numeric:
+        return (sample.kinds()[is_labelled] == POSITIVE).astype(np.float32), None
+    values = parse_numbers(select(sample.text(label.column), is_labelled)).values
+    scale = (earlier and earlier.label_scale) or LabelScale.of(values)
+    return scale.targets(values), scale
+
+
+def _settle_all_lists(
+    files: Sequence[AnyFile], features: Sequence[Feature], sample: RowSample, request: Request
+) -> None:
+    items = {
+        each.column: list_ids(sample.text(each.column), separator=each.separator).flatten().unique()
+        for each in features
+        if isinstance(each, ListFeature)
+    }
+
+    def is_known(feature: ListFeature, ids: Words) -> Mask:
+        return np.isin(ids, items[feature.column].to_numpy())
+
+    for file in files:
+        settle_lists(file, features, request.options.list_separator, is_known)
 
 
 def _try_features(sample: RowSample, features: Sequence[Feature], notify: Notify) -> int:
-    """Notes the text in numeric columns, and returns the bytes of an encoded row."""
+    """Notes the text among numbers and times, and returns the bytes of an encoded row."""
     strays, rows, size = StrayWords(), 0, 0
     for part in sample.parts:
         inputs = encode(part.table, features, strays)
@@ -199,24 +198,23 @@ def _try_features(sample: RowSample, features: Sequence[Feature], notify: Notify
     return size // rows + 4
 
 
-def sorted_input_note(dataset: Dataset, window_rows: int) -> str | None:
-    for run in dataset.runs():
-        if _lacks_a_class_somewhere(run, window_rows, dataset.positive_share):
-            return (
-                f"{dataset.files[run[0].file].name} looks sorted by {dataset.label.column}, and "
-                f"it can only be read in order, {window_rows:,} rows at a time, so the model may "
-                "learn badly. Shuffle its rows, save it as plain UTF-8 text, or raise "
-                "--shuffle-rows"
-            )
-    return None
+def _schema_of(dataset: Dataset, roles: Sequence[ColumnRole], request: Request) -> Schema:
+    first, options, earlier = dataset.files[0], request.options, request.earlier
+    dropped = [x.column for x in roles if not x.features and x.reason in (ASKED, AS_BEFORE)]
+    orders = {name: order for name, order in first.date_orders.items() if order is not None}
+    return Schema(
+        FileFormat.CRITEO if options.file_format is FileFormat.CRITEO else FileFormat.AUTO,
+        first.columns,
+        dataset.label,
+        dataset.features,
+        first.decimal_marks(),
+        habits=first.habits(options),
+        date_orders=(earlier.date_orders if earlier else {}) | orders,
+        # A column that must not be used stays out, even after a day on which it was absent.
+        dropped=tuple(dict.fromkeys([*dropped, *_still_dropped(earlier, first)])),
+        label_scale=dataset.label_scale,
+    )
 
 
-def _lacks_a_class_somewhere(run: Sequence[Block], window_rows: int, share: float) -> bool:
-    sizes = np.array([block.rows[TRAIN] for block in run])
-    if len(run) == 1 or sizes.sum() <= window_rows:
-        return False
-    windows = (sizes.cumsum() - sizes) // window_rows
-    rows = np.bincount(windows, sizes)
-    positives = np.bincount(windows, [block.positives for block in run])
-    found, expected = np.array([positives, rows - positives]), np.outer([share, 1 - share], rows)
-    return bool(((expected >= _LEAST_EXPECTED_ROWS) & (_SHORTFALL * found < expected)).any())
+def _still_dropped(earlier: Schema | None, file: AnyFile) -> list[str]:
+    return [name for name in earlier.dropped if name not in file.names] if earlier else []

@@ -14,7 +14,8 @@ from ..columns.labels import EMPTY, KINDS, NULL_WORD, POSITIVE, LabelCensus, Lab
 from ..columns.sample import RowSample
 from ..reading.opening import AnyFile
 from ..reading.text_table import BadRow, Span, TextTable, matches
-from .dataset import TRAIN, VALID, Block, held_out
+from .dataset import TRAIN, VALID, Block
+from .splits import TimeSplit, held_out
 
 _BAD_ROWS_SHOWN = 5
 _TOTAL = r"(?i)^((grand )?totals?|sum|summe|gesamt(ergebnis)?):?$"
@@ -45,9 +46,14 @@ class Survey:
     """One pass over files whose rows all belong to `part`, or are to be split if that is None."""
 
     def __init__(
-        self, files: Sequence[AnyFile], label: LabelRule, part: int | None, seed: int
+        self,
+        files: Sequence[AnyFile],
+        label: LabelRule,
+        part: int | None,
+        seed: int,
+        time_split: TimeSplit | None = None,
     ) -> None:
-        self.files, self._part, self._seed = files, part, seed
+        self.files, self._part, self._seed, self._time_split = files, part, seed, time_split
         others = f" (and {len(files) - 1:,} more)" if files[1:] else ""
         self.census = LabelCensus(label, files[0].name + others)
         self.rows_of_totals: list[str] = []
@@ -60,18 +66,21 @@ class Survey:
         sample: RowSample | None,
         on_rows: Callable[[int], None],
     ) -> None:
-        census, bad_before = self.census, bad_rows.count
+        census, bad_before, split = self.census, bad_rows.count, self._time_split
+        wanted = {census.rule.column, *columns, *([split.column] if split else [])}
         for number, file in enumerate(self.files):
             place_of_totals = None
-            for span, table in file.scan({census.rule.column, *columns}, bad_rows):
-                table = file.with_points(table)
-                earlier = tuple(census.counts[:EMPTY].tolist()) if self._part is None else None
+            for span, table in file.scan(wanted, bad_rows):
+                table, earlier = file.respelled(table), None
+                is_held = np.full(len(table), self._part == VALID)
+                if split is not None:
+                    table, is_held = split.dated(table, bad_rows)
+                elif self._part is None:
+                    earlier = tuple(census.counts[:EMPTY].tolist())
                 kinds, bad_labels = census.add(table)
                 for row in bad_labels:
                     bad_rows(row)
-                if earlier is None:
-                    is_held = np.full(len(kinds), self._part == VALID)
-                else:
+                if earlier is not None:
                     is_held = held_out(kinds, earlier, self._seed)
                 counts = np.bincount(KINDS * is_held + kinds, minlength=2 * KINDS)
                 self._found.append(_BlockCounts(number, span, counts.reshape(2, KINDS), earlier))
@@ -87,28 +96,41 @@ class Survey:
         if bad > good:
             raise InvalidArgumentError(
                 f"{census.source} has {bad:,} bad rows and {good:,} good ones, so it is probably "
-                "misread; see --separator, --skip-lines and --no-quotes"
+                "misread; see --format, --separator, --skip-lines and --no-quotes"
             )
         if not census.counts.any():
             raise InvalidArgumentError(f"{census.source} has a header but no rows")
 
     def blocks(self, first_file: int, null_words_are_negative: bool) -> list[Block]:
-        self.census.require_both_classes(null_words_are_negative)
+        self.census.require_variety(null_words_are_negative, 1 if self._part == VALID else 2)
         labelled = NULL_WORD + null_words_are_negative
         if self._part is None:
-            totals = self.totals()[:, :labelled]
-            positives = totals[:, POSITIVE]
-            if not positives.all() or not (totals.sum(axis=1) - positives).all():
-                raise InvalidArgumentError(
-                    f"{self.census.source} has only one row of one class, too few to both train "
-                    "and hold out; add rows or pass --valid FILE"
-                )
+            self._require_both_parts(self.totals()[:, :labelled])
         blocks = []
         for found in self._found:
             rows = found.counts[:, :labelled].sum(axis=1).tolist()
             own, positive = (rows[TRAIN], rows[VALID]), int(found.counts[TRAIN, POSITIVE])
             blocks.append(Block(first_file + found.file, found.span, own, positive, found.earlier))
         return blocks
+
+    def _require_both_parts(self, totals: Words) -> None:
+        rows, positives = totals.sum(axis=1), totals[:, POSITIVE]
+        is_enough = (
+            rows > 0 if self.census.rule.is_numeric else (positives > 0) & (positives < rows)
+        )
+        if is_enough.all():
+            return
+        if (split := self._time_split) is None:
+            raise InvalidArgumentError(
+                f"{self.census.source} has only one row of one class, too few to both train "
+                "and hold out; add rows or pass --valid FILE"
+            )
+        part = int(is_enough.argmin())
+        raise InvalidArgumentError(
+            f"{self.census.source} has {'only one class' if rows[part] else 'no rows'} "
+            f"{'from' if part == VALID else 'before'} {split.column} {split.shown}; choose another "
+            "--split-at"
+        )
 
     def totals(self) -> Words:
         """Rows by `[part, kind of label]`."""

@@ -4,18 +4,39 @@ import difflib
 import re
 import unicodedata
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from ...core.errors import InvalidArgumentError
 
-CRITEO_LABEL = "label"
+# The label's name in formats that have no header.
+LABEL = "label"
 CRITEO_NUMERIC = tuple(f"I{number}" for number in range(1, 14))
 CRITEO_CATEGORICAL = tuple(f"C{number}" for number in range(1, 27))
 CRITEO_WIDTH = 1 + len(CRITEO_NUMERIC) + len(CRITEO_CATEGORICAL)
+_TYPED = re.compile(r"(.+):(token|float|token_seq|float_seq)")
+_ROLE_OF_TYPE = {"token": "categorical", "float": "numeric", "token_seq": "lists"}
+
+
+class GivenRole(NamedTuple):
+    """A column's role as a flag would name it, and who gave it."""
+
+    flag: str
+    reason: str
+
+
+def role_in_name(name: str) -> GivenRole | None:
+    """That of a typed name, such as RecBole's `user_id:token`."""
+    found = _TYPED.fullmatch(name)
+    return found and GivenRole(_ROLE_OF_TYPE.get(found[2], "drop"), f"of type {found[2]}")
+
+
+def bare(name: str) -> str:
+    return found[1] if (found := _TYPED.fullmatch(name)) else name
 
 
 def plain(name: str) -> str:
-    """What two spellings of a name share, whatever their letter case and spacing."""
-    return re.sub(r"[\s_\ufeff-]+", "", unicodedata.normalize("NFKC", name).casefold())
+    """What two spellings of a name share, whatever their letter case, spacing and type."""
+    return re.sub(r"[\s_\ufeff-]+", "", unicodedata.normalize("NFKC", bare(name)).casefold())
 
 
 def find(name: str, columns: Sequence[str]) -> str | None:
@@ -55,7 +76,7 @@ def criteo_names(width: int, may_end_with_separator: bool, file: str) -> tuple[s
             f"{file} has {width} columns, but Criteo's format has a label, "
             f"{len(CRITEO_NUMERIC)} integers and {len(CRITEO_CATEGORICAL)} categories"
         )
-    return features if width == len(features) else (CRITEO_LABEL, *features)
+    return features if width == len(features) else (LABEL, *features)
 
 
 def names_in(values: Sequence[str], columns: Sequence[str]) -> list[str]:

@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import lzma
+import os
 import shutil
 import tempfile
 import zlib
@@ -10,12 +11,14 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any
+from urllib.parse import unquote
 from zipfile import BadZipFile, ZipFile
 
 import pyarrow as pa
 
 from ...core.errors import InvalidArgumentError, SparseloomError
 
+_NO_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 _WORKBOOK = "it is a workbook; save the sheet as CSV"
 # zipfile raises RuntimeError for an archive with a password.
 _DAMAGE = (OSError, EOFError, ValueError, RuntimeError, zlib.error, lzma.LZMAError, BadZipFile)
@@ -35,14 +38,29 @@ def reading(name: str) -> Iterator[None]:
 
 def files_in(paths: Iterable[Path]) -> list[Path]:
     """A folder stands for its files, less markers such as `_SUCCESS` and `.part-0.crc`."""
+
+    def is_data(path: Path) -> bool:
+        is_partition = path.name[0] == "_" and "=" in path.name and path.is_dir()
+        return is_partition or path.name[0] not in "._"
+
     files: list[Path] = []
     for path in paths:
         if not path.is_dir():
             files.append(path)
             continue
         with reading(str(path)):
-            files += files_in(sorted(each for each in path.iterdir() if each.name[0] not in "._"))
+            files += files_in(sorted(filter(is_data, path.iterdir())))
     return files
+
+
+def partition_of(path: Path) -> dict[str, str]:
+    """The columns in the names of a file's folders, as Hive writes them: `site=a/day=3/`."""
+    pairs = (os.fsencode(part).decode(errors="replace").partition("=") for part in path.parts[:-1])
+    return {
+        unquote(key): "" if value == _NO_PARTITION else unquote(value).strip()
+        for key, equals, value in pairs
+        if key and equals
+    }
 
 
 def spool(stream: IO[bytes], scratch: Path) -> Path:
@@ -58,6 +76,8 @@ def _unzip(file: IO[bytes]) -> IO[bytes]:
     names = [name for name in names if not name.startswith("__MACOSX/")]
     if "[Content_Types].xml" in names or "mimetype" in names:
         raise ValueError(_WORKBOOK)
+    if any(name.endswith((".npy", "/data.pkl")) for name in names):
+        raise ValueError("it holds NumPy's or torch's arrays; save it as Parquet or CSV")
     if len(names) != 1:
         raise ValueError(f"the archive holds {len(names)} files; unpack it and name its folder")
     return archive.open(names[0])

@@ -4,6 +4,7 @@ Each holds all that is needed to resume, and a run resumes from the later one. S
 be saved together, and after a kill at any moment, `best` holds the resumed run's best epoch.
 """
 
+import os
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -18,18 +19,33 @@ from ...store.checkpoints.background import GRACE_SECONDS, break_off_saves
 from ...store.checkpoints.manifest import MANIFEST_FILE, damaged
 from ...store.checkpoints.reading import opened
 from ..data.batches import Position
+from .metrics import GroupScores
 
-_BEST, _LATEST = "best", "latest"
+_BEST, _LATEST, FINAL = "best", "latest", "final"
 _CHOICES = (None, _BEST, _LATEST)
 
 
-@dataclass(frozen=True)
-class Epoch:
+class Epoch(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """It has the log-losses and AUC of a yes-or-no label, or the errors of a numeric one."""
+
     number: int
-    train_log_loss: float
-    log_loss: float
-    auc: float
+    train_log_loss: float | None = None
+    log_loss: float | None = None
+    auc: float | None = None
+    train_rmse: float | None = None
+    rmse: float | None = None
+    mae: float | None = None
     train_seconds: float
+    network_share: float = 1.0
+    """In the blend with the regression, which is what the held-out scores are of."""
+
+    @property
+    def merit(self) -> tuple[float, ...]:
+        if self.auc is None or self.log_loss is None:
+            return (-(self.rmse or 0),)
+        if os.environ.get("BYLOSS"):
+            return (-self.log_loss,)
+        return self.auc, -self.log_loss
 
 
 @dataclass
@@ -39,10 +55,15 @@ class Progress:
     epochs: list[Epoch] = field(default_factory=list)
     own_loss: float = 0.0
     seconds: float = 0.0
+    timed: tuple[int, float] = (0, 0.0)
+    """The rows and seconds of all steps that ran at full speed."""
+    is_refitting: bool = False
+    """The epochs are chosen, and the held-out rows are being trained on."""
+    groups: GroupScores | None = None
 
     @property
     def best(self) -> Epoch:
-        return max(self.epochs, key=lambda epoch: (epoch.auc, -epoch.log_loss))
+        return max(self.epochs, key=lambda epoch: epoch.merit)
 
 
 @dataclass(frozen=True)
@@ -52,13 +73,16 @@ class ResumePoint:
     losses: list[float]
     """One for each rank."""
     seconds: float
+    timed: tuple[int, float] = (0, 0.0)
+    is_refitting: bool = False
+    groups: GroupScores | None = None
 
 
 class Checkpoints:
     """Saves and loads a run's state. Every rank must make the same calls."""
 
     def __init__(self, folder: Path, model: torch.nn.Module, optimizers: Sequence[Any]) -> None:
-        """The model's tables must still be empty."""
+        """The model's tables must still be empty. The first optimizer is the dense one."""
         self._folder, self._model, self._optimizers = folder, model, optimizers
         self._untrained = {name: tensor.clone() for name, tensor in model.state_dict().items()}
         self._saving: Future[Path] | None = None
@@ -67,7 +91,8 @@ class Checkpoints:
         """In the background, once the one before has ended."""
         self.wait()
         losses = all_gather(torch.tensor([progress.own_loss], dtype=torch.float64)).tolist()
-        point = ResumePoint(position, progress.epochs, losses, progress.seconds)
+        shared = {name: value for name, value in vars(progress).items() if name != "own_loss"}
+        point = ResumePoint(position, losses=losses, **shared)
         self._saving = save_checkpoint(
             self._folder / (_BEST if is_best else _LATEST),
             self._model,
@@ -97,12 +122,21 @@ class Checkpoints:
         losses = point.losses
         if len(losses) != get_world_size():
             losses = [sum(losses)] + [0.0] * (get_world_size() - 1)
-        return point.position, Progress(point.epochs, losses[get_rank()], point.seconds)
+        shared = {name: each for name, each in vars(point).items() if name in vars(Progress())}
+        return point.position, Progress(own_loss=losses[get_rank()], **shared)
 
     def load_best(self) -> None:
         # A load keeps the old rows until it has verified the new ones, which would double memory.
+        self.load_untrained()
+        load_checkpoint(self._folder / _BEST, self._model, self._optimizers)
+
+    def load_untrained(self) -> None:
         self._model.load_state_dict(self._untrained)
-        load_checkpoint(self._folder / _BEST, self._model)
+        self._optimizers[0].state.clear()
+
+    def save_final(self) -> None:
+        """What a later run can start from. Rows bring their optimizer's state."""
+        save_checkpoint(self._folder / FINAL, self._model, keep=1)
 
 
 def resume_point(folder: Path) -> ResumePoint | None:
@@ -113,7 +147,11 @@ def resume_point(folder: Path) -> ResumePoint | None:
 
 def _later_checkpoint(folder: Path) -> str | None:
     points = {name: _point_in(folder / name) for name in (_BEST, _LATEST)}
-    steps = {name: (at.position.epoch, at.position.step) for name, at in points.items() if at}
+    steps = {
+        name: (at.is_refitting, at.position.epoch, at.position.step)
+        for name, at in points.items()
+        if at
+    }
     return max(steps, key=steps.__getitem__, default=None)
 
 

@@ -1,43 +1,38 @@
-"""The training loop, the same on one rank and on many: stops early and keeps the best epoch."""
+"""The training loop, the same on one rank and on many.
+
+It finds the best number of epochs on the held-out rows, and then trains on those rows too.
+"""
 
 import math
 import os
-import time
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Generator, Iterable
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-import torch.nn.functional as F
 
 from ... import (
-    SparseAdagrad,
     all_reduce_sum,
-    average_gradients,
+    broadcast,
     broadcast_parameters,
     get_rank,
     get_world_size,
+    group_barrier,
     prefetch,
-    trace,
 )
 from ..choices import DeviceName, ModelName
-from ..columns.inputs import Ids
-from ..data.batches import Batch, BatchReader, Position
-from ..data.dataset import TRAIN, Dataset
+from ..data.batches import Batch, BatchReader, Position, whole_windows, window_rows
+from ..data.dataset import ALL, TRAIN, VALID, Dataset
 from .checkpoints import Checkpoints, Epoch, Progress
 from .devices import take_device
-from .metrics import Scores
-from .models import Budget, Model, score
+from .held_out import held_out_scores, scores_in_groups
+from .metrics import GroupScores
+from .models import Budget, Model
+from .speed import Stopwatch
+from .step import make_optimizers, make_step
 from .stopping import Stopped, StopRequests
-
-DENSE_LR = 2e-3
-WEIGHTS_LR = 0.2
-VECTORS_LR = 0.05
-# Adagrad's first step is as large for an id seen once as for one seen a thousand times. Starting
-# its sums at a few rows' worth of squared gradient keeps rare ids close to zero.
-WEIGHTS_PRIOR = 2.0
-VECTORS_PRIOR = 1.0
+from .warm_start import EarlierModel, start_from
 
 STEPS_PER_EPOCH = 128
 MIN_BATCH_SIZE, MAX_BATCH_SIZE = 32, 1024
@@ -46,6 +41,8 @@ PATIENCE_EPOCHS = 2
 PATIENCE_STEPS = 400
 # Checking for a stop signal takes a collective, which is too slow for every step.
 STEPS_BETWEEN_STOPS = 8
+# One rank solves the regression while the others wait, and with more rows it adds little.
+MOST_REGRESSION_WINDOWS = 8
 
 
 @dataclass(frozen=True)
@@ -59,16 +56,36 @@ class Settings:
     checkpoint_every: int | None = None
     device: DeviceName = DeviceName.CPU
     table_memory: int | None = None
+    refit: bool = False
+    """Whether the held-out rows are trained on in the end."""
+    earlier: EarlierModel | None = None
+    may_regress: bool = True
 
 
 @dataclass(frozen=True)
 class Fit:
     model: Model
-    """On the CPU, with the weights of the best epoch."""
+    """On the CPU. On rank 0 it is ready to export."""
     epochs: list[Epoch]
     best: Epoch
     batch_size: int
+    divisor: int
+    has_regression: bool
     samples_per_second: float
+    groups: GroupScores | None
+
+
+class Watcher:
+    """Is told how the training goes."""
+
+    def begin(self, work: str, rows: int) -> None:
+        pass
+
+    def advance(self, rows: int) -> None:
+        pass
+
+    def finish_epoch(self, epoch: Epoch) -> None:
+        pass
 
 
 def default_batch_size(rows: int) -> int:
@@ -82,11 +99,7 @@ def training_threads() -> int:
 
 
 def fit(
-    dataset: Dataset,
-    settings: Settings,
-    checkpoints: Path,
-    on_rows: Callable[[int], None] = lambda rows: None,
-    on_epoch: Callable[[Epoch], None] = lambda epoch: None,
+    dataset: Dataset, settings: Settings, checkpoints: Path, watcher: Watcher | None = None
 ) -> Fit:
     """Trains, resuming from `checkpoints`. Every rank calls this with the same arguments.
 
@@ -96,55 +109,102 @@ def fit(
     torch.set_num_threads(training_threads())
     try:
         with StopRequests() as stop_requests:
-            return _Training(dataset, settings, checkpoints, stop_requests).run(on_rows, on_epoch)
+            watcher = watcher or Watcher()
+            return _Training(dataset, settings, checkpoints, watcher, stop_requests).run()
     finally:
         torch.set_num_threads(threads)
 
 
 class _Training:
     def __init__(
-        self, dataset: Dataset, settings: Settings, checkpoints: Path, stop_requests: StopRequests
+        self,
+        dataset: Dataset,
+        settings: Settings,
+        checkpoints: Path,
+        watcher: Watcher,
+        stop_requests: StopRequests,
     ) -> None:
-        self._settings, self._stop_requests = settings, stop_requests
-        self._rows = rows = dataset.rows(TRAIN)
+        self._dataset, self._settings, self._watcher = dataset, settings, watcher
+        self._stop_requests = stop_requests
+        rows, earlier = dataset.rows(TRAIN), settings.earlier
         self._batch_size = size = min(settings.batch_size or default_batch_size(rows), rows)
-        self._reader = BatchReader(
-            dataset, size, settings.shuffle_rows, get_rank(), get_world_size()
-        )
+        self._divisor = divisor = (earlier and earlier.divisor) or size
+        self._windows = math.ceil(rows / window_rows(dataset, None))
         self._device = take_device(settings.device)
         torch.manual_seed(settings.seed)
         budget = settings.table_memory and Budget(settings.table_memory, checkpoints / "rows")
-        self._model = model = Model.for_features(settings.model, dataset.features, budget or None)
-        model.bias.data.copy_(torch.tensor(dataset.positive_share).logit())
+        regresses = settings.may_regress and self._windows <= MOST_REGRESSION_WINDOWS
+        model = Model.for_features(settings.model, dataset.features, budget or None, regresses)
+        if not dataset.label.is_numeric:
+            model.bias.data.copy_(torch.tensor(dataset.positive_share).logit())
         broadcast_parameters(model)
-        model.to(self._device)
-        optimizers = _make_optimizers(model, size)
-        self._checkpoints, self._progress = Checkpoints(checkpoints, model, optimizers), Progress()
+        self._model, self._optimizers = model.to(self._device), make_optimizers(model, divisor)
+        self._checkpoints = Checkpoints(checkpoints, model, self._optimizers)
+        self._progress = Progress()
         if resumed := self._checkpoints.resume():
             position, self._progress = resumed
+            self._turn_to(self._refit_part() if self._progress.is_refitting else TRAIN)
             self._reader.restore(position)
-        self._step = _make_step(model, *optimizers, size, settings.eager)
+        else:
+            self._begin(TRAIN)
 
-    def run(self, on_rows: Callable[[int], None], on_epoch: Callable[[Epoch], None]) -> Fit:
-        epochs = self._progress.epochs
-        on_rows(min(self._reader.position.step * self._batch_size, self._rows))
+    def run(self) -> Fit:
+        progress, model = self._progress, self._model
         try:
-            while not self._is_done():
-                self._train_rest_of_epoch(on_rows)
-                self._finish_epoch()
-                on_epoch(epochs[-1])
-                self._save_if_due(self._reader.position, is_best=self._progress.best is epochs[-1])
-            self._checkpoints.wait()
+            if not progress.is_refitting:
+                self._choose_epochs()
+                self._settle()
+            if progress.is_refitting:
+                self._refit()
+            self._checkpoints.save_final()
         except BaseException as error:
             self._checkpoints.break_off(error)
             raise
-        best = self._progress.best
-        if best is not epochs[-1]:
-            self._checkpoints.load_best()
-        # The first epoch also pays for tracing, and for compiling or loading the kernels.
-        timed = epochs[1:] or epochs
-        speed = len(timed) * self._rows / sum(epoch.train_seconds for epoch in timed)
-        return Fit(self._model.cpu(), epochs, best, self._batch_size, speed)
+        has_regression, best = model.regression is not None, progress.best
+        if get_rank() == 0:
+            model.cpu().blend(best.network_share, self._dataset.label_scale)
+        rows, seconds = progress.timed
+        if not rows:  # too few steps to leave any out
+            rows = len(progress.epochs) * self._dataset.rows(TRAIN)
+            seconds = sum(epoch.train_seconds for epoch in progress.epochs)
+        sizes = self._batch_size, self._divisor
+        speed = rows / seconds
+        return Fit(
+            model.cpu(), progress.epochs, best, *sizes, has_regression, speed, progress.groups
+        )
+
+    def _turn_to(self, part: int) -> None:
+        place, window = (get_rank(), get_world_size()), self._settings.shuffle_rows
+        self._reader = BatchReader(self._dataset, self._batch_size, window, *place, part)
+        self._rows, is_numeric = self._dataset.rows(part), self._dataset.label.is_numeric
+        self._step = make_step(
+            self._model, *self._optimizers, self._divisor, is_numeric, self._settings.eager
+        )
+        self._stopwatch = Stopwatch()
+
+    def _begin(self, part: int) -> None:
+        """Readies the model for the first epoch on these rows."""
+        model, dataset = self._model, self._dataset
+        self._turn_to(part)
+        if self._settings.earlier is not None and part != VALID:
+            start_from(self._settings.earlier, model, dataset.features)
+        if (regression := model.regression) is None:
+            return
+        if get_rank() == 0:
+            self._watcher.begin("regression", self._rows)
+            with closing(whole_windows(dataset, part)) as windows:
+                is_numeric = dataset.label.is_numeric
+                regression.fit(windows, dataset.features, is_numeric, self._watcher.advance)
+        regression.bias.copy_(broadcast(regression.bias.cpu()))
+
+    def _choose_epochs(self) -> None:
+        epochs = self._progress.epochs
+        while not self._is_done():
+            self._train_rest_of_epoch(f"epoch {len(epochs) + 1}")
+            self._finish_epoch()
+            self._watcher.finish_epoch(epochs[-1])
+            self._save_if_due(self._reader.position, is_best=self._progress.best is epochs[-1])
+        self._checkpoints.wait()
 
     def _is_done(self) -> bool:
         patience = max(PATIENCE_EPOCHS, math.ceil(PATIENCE_STEPS * self._batch_size / self._rows))
@@ -153,22 +213,66 @@ class _Training:
             finished > 0 and finished - self._progress.best.number >= patience
         )
 
-    def _train_rest_of_epoch(self, on_rows: Callable[[int], None]) -> None:
+    def _settle(self) -> None:
+        """Goes back to the best epoch, and from there to where the refit begins."""
+        progress, refit, column = self._progress, self._settings.refit, self._dataset.group
+        starts_anew = refit and self._refit_part() == ALL
+        if progress.best is not progress.epochs[-1] and (column or not starts_anew):
+            self._checkpoints.load_best()
+        if column is not None:
+            if get_rank() == 0:
+                share = progress.best.network_share
+                progress.groups = scores_in_groups(self._model, share, self._dataset, column)
+            group_barrier()
+        if starts_anew:
+            self._checkpoints.load_untrained()
+        if refit:
+            progress.is_refitting = True
+            self._begin(self._refit_part())
+
+    def _refit_part(self) -> int:
+        """After one epoch, a pass over the held-out rows completes an epoch of all rows.
+
+        Small data starts anew even so, since the regression is best solved in one piece.
+        """
+        return VALID if self._progress.best.number == 1 and self._windows > 1 else ALL
+
+    def _refit(self) -> None:
+        epochs = self._progress.best.number
+        while (epoch := self._reader.position.epoch) <= epochs:
+            self._train_rest_of_epoch(f"refit {epoch} of {epochs}")
+            self._reader.next_epoch()
+        self._checkpoints.wait()
+
+    def _train_rest_of_epoch(self, work: str) -> None:
         reader, progress, every = self._reader, self._progress, self._settings.checkpoint_every
+        self._watcher.begin(work, self._rows)
+        self._watcher.advance(min(reader.position.step * self._batch_size, self._rows))
         self._model.train()
-        started = time.perf_counter()
-        with closing(reader.rest_of_epoch()) as batches, closing(self._ahead(batches)) as ahead:
+        with (
+            self._stopwatch.listening(),
+            closing(reader.rest_of_epoch()) as batches,
+            closing(self._ahead(batches)) as ahead,
+        ):
+            self._stopwatch.start()
             for (ids, *floats), rows_on_all_ranks, position in ahead:
                 # The ids stay on the host, where the tables are.
                 loss = self._step(ids, *[each.to(self._device) for each in floats])
                 progress.own_loss += float(loss)
-                on_rows(rows_on_all_ranks)
-                progress.seconds += time.perf_counter() - started
-                steps = len(progress.epochs) * reader.steps + position.step
+                self._watcher.advance(rows_on_all_ranks)
+                self._count_time(rows_on_all_ranks)
+                steps = (position.epoch - 1) * reader.steps + position.step
                 is_scheduled = every is not None and steps % every == 0
                 if is_scheduled or steps % STEPS_BETWEEN_STOPS == 0:
                     self._save_if_due(position, is_scheduled=is_scheduled)
-                started = time.perf_counter()
+                self._stopwatch.start()
+
+    def _count_time(self, rows: int) -> None:
+        progress = self._progress
+        seconds, is_typical = self._stopwatch.stop(getattr(self._step, "trace_count", 0))
+        progress.seconds += seconds
+        if is_typical:
+            progress.timed = progress.timed[0] + rows, progress.timed[1] + seconds
 
     def _ahead(
         self, batches: Iterable[tuple[Batch, int]]
@@ -178,10 +282,15 @@ class _Training:
         return prefetch(placed, self._model.vectors, ids=lambda each: each[0][0])
 
     def _finish_epoch(self) -> None:
-        progress = self._progress
+        progress, scale = self._progress, self._dataset.label_scale
         loss = float(all_reduce_sum(torch.tensor(progress.own_loss, dtype=torch.float64)))
-        scores, number = _scores(self._model, self._reader), len(progress.epochs) + 1
-        progress.epochs.append(Epoch(number, loss / self._rows, *scores, progress.seconds))
+        scores = held_out_scores(self._model, self._reader, self._dataset)
+        if scale is None:
+            scores["train_log_loss"] = loss / self._rows
+        else:
+            scores["train_rmse"] = scale.unit * math.sqrt(loss / self._rows)
+        number = len(progress.epochs) + 1
+        progress.epochs.append(Epoch(number=number, train_seconds=progress.seconds, **scores))
         progress.own_loss = progress.seconds = 0.0
         self._reader.next_epoch()
 
@@ -194,53 +303,3 @@ class _Training:
         if stop_signal:
             self._checkpoints.wait()
             raise Stopped(128 + stop_signal)
-
-
-def _scores(model: Model, reader: BatchReader) -> tuple[float, float]:
-    """Log-loss and AUC, the same on every rank."""
-    scores = Scores()
-    with closing(reader.held_out()) as pieces:
-        for examples in pieces:
-            logits = score(model, examples.inputs, model.bias.device)
-            scores.add(logits, torch.from_numpy(examples.labels))
-    scores.totals = all_reduce_sum(scores.totals)
-    return scores.log_loss, scores.auc
-
-
-def _make_optimizers(model: Model, batch_size: int) -> tuple[torch.optim.Adam, SparseAdagrad]:
-    dense = torch.optim.Adam([model.bias, *model.interaction.parameters()], DENSE_LR, fused=True)
-    tables = SparseAdagrad(
-        [
-            {"params": module, "lr": lr, "initial_accumulator_value": prior / batch_size**2}
-            for module, lr, prior in (
-                (model.weights, WEIGHTS_LR, WEIGHTS_PRIOR),
-                (model.vectors, VECTORS_LR, VECTORS_PRIOR),
-            )
-        ],
-        lr=VECTORS_LR,
-    )
-    return dense, tables
-
-
-def _make_step(
-    model: Model, dense: torch.optim.Adam, tables: SparseAdagrad, batch_size: int, eager: bool
-) -> Callable[..., torch.Tensor]:
-    """Return a function that trains on the tensors of a `Batch` and returns their summed loss."""
-    # Not the mean: the rows of a short batch or share must not weigh more than the others.
-    # Gradients are averaged over the ranks, which makes the whole divisor the batch size.
-    divisor = batch_size / get_world_size()
-
-    def step(
-        ids: Ids, numbers: torch.Tensor, mask: torch.Tensor, labels: torch.Tensor
-    ) -> torch.Tensor:
-        dense.zero_grad()
-        tables.zero_grad()
-        logits = model(ids, numbers, mask)
-        loss = F.binary_cross_entropy_with_logits(logits, labels, reduction="sum")
-        torch.autograd.backward(loss / divisor)
-        average_gradients(model)
-        dense.step()
-        tables.step()
-        return loss.detach()
-
-    return step if eager else trace(step, state=[model, dense, tables])

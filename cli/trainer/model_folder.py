@@ -1,7 +1,8 @@
 """The model folder: `model.json` says how to read the data, and names the model's export.
 
-The export gets a new name and is published first. Replacing `model.json` is then the one step that
-switches from an earlier model to the new one, so a crash leaves one of them whole.
+The export and the training state get new names and are published first.
+Replacing `model.json` is then the one step that switches from an earlier model to the new one, so
+a crash leaves one of them whole.
 """
 
 import json
@@ -9,9 +10,9 @@ import re
 import secrets
 import shutil
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 import numpy as np
@@ -19,19 +20,20 @@ import pyarrow as pa
 
 from ... import ExportedModel, export, load_model
 from ...core.errors import InvalidArgumentError
-from ...core.files import is_draft
-from ..choices import FileFormat
-from ..columns.features import Feature, encode
+from ...core.files import is_draft, sync
+from ..choices import ModelName
+from ..columns.features import encode
 from ..columns.inputs import Inputs
-from ..columns.labels import LabelRule
+from ..data.schema import FORMAT_VERSION, Schema
 from ..files import check_writable, write_json
 from ..reading.text_table import TextTable
-from .models import Model
+from .loop import Fit
+from .models import table_name
+from .warm_start import EarlierModel
 
 DESCRIPTION_FILE = "model.json"
-FORMAT_VERSION = 1
 
-_EXPORT_FOLDER = re.compile(r"export-[0-9a-f]{16}")
+_OWN_FOLDER = re.compile(r"(export|state)-[0-9a-f]{16}")
 
 T = TypeVar("T")
 
@@ -41,24 +43,14 @@ class _Header(msgspec.Struct):
     version: Any = None
 
 
-class _Export(msgspec.Struct):
-    export: str
+class _Stored(msgspec.Struct):
+    """What `model.json` has beside the schema. Version 1 has only the first two."""
 
-    def __post_init__(self) -> None:
-        if not _EXPORT_FOLDER.fullmatch(self.export):
-            raise ValueError(f"{self.export!r} is not the name of an export")
-
-
-@dataclass(frozen=True)
-class Schema:
-    """How the training files were read, so that new files can be read alike."""
-
-    file_format: FileFormat
-    columns: tuple[str, ...]
-    label: LabelRule
-    features: tuple[Feature, ...]
-    decimal_marks: dict[str, str]
-    """For new files in which nothing tells what 1,500 means."""
+    model: ModelName
+    export: Annotated[str, msgspec.Meta(pattern=r"\Aexport-[0-9a-f]{16}\Z")]
+    state: Annotated[str, msgspec.Meta(pattern=r"\Astate-[0-9a-f]{16}\Z")] | None = None
+    divisor: Annotated[int, msgspec.Meta(gt=0)] | None = None
+    has_regression: bool = False
 
 
 def check_output_folder(folder: Path, other_files: Collection[str]) -> None:
@@ -76,40 +68,58 @@ def check_output_folder(folder: Path, other_files: Collection[str]) -> None:
 
 
 def is_model_file(folder: Path, path: Path) -> bool:
-    if _EXPORT_FOLDER.fullmatch(path.parent.name):
-        return path.parent.parent.resolve() == folder.resolve()
+    if own := next((each for each in path.parents if _OWN_FOLDER.fullmatch(each.name)), None):
+        return own.parent.resolve() == folder.resolve()
     return path.name == DESCRIPTION_FILE and path.parent.resolve() == folder.resolve()
 
 
-def save_model(folder: Path, model: Model, schema: Schema) -> None:
-    export_name = f"export-{secrets.token_hex(8)}"
+def save_model(folder: Path, fit: Fit, schema: Schema, final_checkpoint: Path) -> None:
+    model, suffix = fit.model, secrets.token_hex(8)
+    export_name, state = f"export-{suffix}", f"state-{suffix}"
+    stored = _Stored(model.name, export_name, state, fit.divisor, fit.has_regression)
     description = {
         **msgspec.to_builtins(_Header("sparseloom-trainer-model", FORMAT_VERSION)),
-        "model": model.name,
+        **msgspec.to_builtins(stored),
         "dim": model.dim,
-        "export": export_name,
         **msgspec.to_builtins(schema),
     }
     export(model, _example(schema).tensors(), folder / export_name)
+    final_checkpoint.rename(folder / state)
+    sync(folder)
     write_json(folder / DESCRIPTION_FILE, description)
-    # The replaced export, and any that a killed run left whole or as a draft.
+    # Those of the replaced model, and any that a killed run left whole or as a draft.
     for path in list(folder.iterdir()):
-        is_ours = _EXPORT_FOLDER.fullmatch(path.name) or is_draft(path)
-        if is_ours and path.name != export_name:
+        is_ours = _OWN_FOLDER.fullmatch(path.name) or is_draft(path)
+        if is_ours and path.name not in (export_name, state):
             shutil.rmtree(path, ignore_errors=True)
+
+
+def read_earlier_model(folder: Path) -> tuple[EarlierModel, Schema]:
+    description = _read_description(folder)
+    stored, schema = _parse(description, _Stored, folder), _parse(description, Schema, folder)
+    state = None if stored.state is None else folder.absolute() / stored.state
+    if state is not None and not state.is_dir():
+        raise InvalidArgumentError(
+            f"--start-from needs the training state {state}, which is missing; copy the model's "
+            "whole folder"
+        )
+    export = folder.absolute() / stored.export
+    facts = stored.model, schema.features, export, state, stored.divisor, stored.has_regression
+    return EarlierModel(*facts), schema
 
 
 def export_folder(folder: Path) -> Path:
     """Where the model in a trainer's folder is."""
-    return folder / _parse(_read_description(folder), _Export, folder).export
+    return folder / _parse(_read_description(folder), _Stored, folder).export
 
 
 def load_trained(folder: Path) -> tuple[ExportedModel, Schema]:
     description = _read_description(folder)
-    name = _parse(description, _Export, folder).export
+    name = _parse(description, _Stored, folder).export
     schema = _parse(description, Schema, folder)
     model = load_model(folder / name, mmap=True, verify=True)
-    if set(model.tables) != {*table_names(schema, "weights"), *table_names(schema, "vectors")}:
+    weights = {name for name in model.tables if name.startswith("weights.")}
+    if weights != set(weight_tables(schema)):
         raise InvalidArgumentError(
             f"the model in {folder} is damaged: the features in {DESCRIPTION_FILE} are not those "
             "of its export"
@@ -117,9 +127,9 @@ def load_trained(folder: Path) -> tuple[ExportedModel, Schema]:
     return model, schema
 
 
-def table_names(schema: Schema, collection: Literal["weights", "vectors"]) -> list[str]:
-    """The export's name for each feature's table in one of the model's collections."""
-    return [f"{collection}.tables.feature{index}" for index in range(len(schema.features))]
+def weight_tables(schema: Schema) -> list[str]:
+    """The export's name for each feature's table of weights."""
+    return [f"weights.tables.{table_name(index)}" for index in range(len(schema.features))]
 
 
 def _parse(description: object, kind: type[T], folder: Path) -> T:
@@ -143,16 +153,17 @@ def _read_description(folder: Path) -> object:
         raise InvalidArgumentError(f"{path} was not written by `sparseloom train`") from error
     except ValueError as error:
         raise InvalidArgumentError(f"{path} is damaged: {error}") from error
-    if header.version != FORMAT_VERSION:
+    if header.version not in range(1, FORMAT_VERSION + 1):
         raise InvalidArgumentError(
             f"{path} has format version {header.version!r}, but this release reads "
-            f"version {FORMAT_VERSION}; upgrade sparseloom or train again"
+            f"versions up to {FORMAT_VERSION}; upgrade sparseloom or train again"
         )
     return description
 
 
 def _example(schema: Schema) -> Inputs:
-    """Inputs to export with. The lists differ in length, so that no two sizes seem tied."""
-    text = pa.array(["1", "2|3|4|5", "6|7"], pa.large_string())
-    columns = {feature.column: text for feature in schema.features}
-    return encode(TextTable(columns, np.arange(len(text)), ""), schema.features)
+    """Inputs to export with. The bags differ in length, so that no two sizes seem tied."""
+    blank = pa.array([""] * 3, pa.large_string())
+    table = TextTable(dict.fromkeys(schema.used, blank), np.arange(len(blank)), "")
+    inputs, bag = encode(table, schema.features), [[1], [2, 3, 4, 5], [6, 7]]
+    return replace(inputs, bags=(pa.array(bag, pa.large_list(pa.int64())),) * len(inputs.bags))

@@ -1,27 +1,30 @@
-"""The ready-made models. Each maps a batch of ids and numbers to one logit per row."""
+"""The ready-made models. Each maps a batch of ids and numbers to one output a row."""
 
-from collections.abc import Callable, Sequence
-from itertools import pairwise
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from ... import EmbeddingCollection
+from ... import EmbeddingCollection, Table
 from ..choices import ModelName
-from ..columns.features import Feature, ListFeature, NumericFeature
+from ..columns.features import (
+    BagFeature,
+    CategoricalFeature,
+    Feature,
+    ListFeature,
+    NumericFeature,
+    PairsFeature,
+)
 from ..columns.inputs import Ids, Inputs
+from ..columns.labels import LabelScale
+from .interactions import DIM, INTERACTIONS
+from .regression.model import Regression
 
-DIM = 16
-HIDDEN_SIZES = (128, 64)
-CROSS_LAYERS = 2
-CROSS_RANK = 32
-DLRM_GAIN = 4.0
 INIT_SCALE = 0.01
 SCORING_BATCH_SIZE = 4096
-
-
+ROWS_AT_ONCE = 1 << 16
 # With Adagrad's state, and what a table on disk notes for each row in memory.
 _BYTES_PER_VECTOR = 8 * DIM + 16
 
@@ -38,41 +41,62 @@ class TableSize(NamedTuple):
     bytes: int
 
 
-class Model(nn.Module):
-    """A logistic regression on the ids, plus one kind of interaction between their vectors.
+def table_name(feature: int) -> str:
+    """By position, because a column's name may be any text and may feed two features."""
+    return f"feature{feature}"
 
-    The regression finds each id's own effect within an epoch. That leaves the interaction with
-    only the rest to learn, and makes one set of defaults work on small and large data.
+
+class Model(nn.Module):
+    """A network: a weight for each id, plus one kind of interaction between the ids' vectors.
+
+    The weights find each id's own effect within an epoch. That leaves the interaction with only
+    the rest to learn, and makes one set of defaults work on small and large data. `regression` is
+    a second model of the same rows, which `blend` finally adds to the weights.
     """
 
     def __init__(
-        self, name: ModelName, features: int, numbers: int, has_lists: bool = False, **tier: Any
+        self,
+        name: ModelName,
+        features: int,
+        numbers: int,
+        has_lists: bool = False,
+        owners: Sequence[int] = (),
+        crossed: int = 0,
+        has_regression: bool = False,
+        **tier: Any,
     ) -> None:
+        """Each feature reads the vectors of its owner. The last `crossed` hold pairs."""
         super().__init__()
-        # By position, because a column's name may be any text and may feed two features.
-        table_names = [f"feature{index}" for index in range(features)]
-        self.name = name
-        self.dim = DIM
+        names = list(map(table_name, range(features)))
+        self.name, self.dim, self.crossed, self.gain = name, DIM, crossed, 1.0
         # A long list's sum would outweigh the other features, and its mean would be near zero.
         mode = "sqrtn" if has_lists else "sum"
-        self.weights = EmbeddingCollection(table_names, 1, mode=mode, init="zeros")
-        self.vectors = EmbeddingCollection(
-            table_names, DIM, mode=mode, init_scale=INIT_SCALE, **tier
-        )
+        self.weights = EmbeddingCollection(names, 1, mode=mode, init="zeros")
+        sources = dict(zip(names, map(table_name, owners or range(features)), strict=True))
+        self.vectors = EmbeddingCollection(sources, DIM, mode=mode, init_scale=INIT_SCALE, **tier)
         self.bias = nn.Parameter(torch.zeros(()))
-        self.interaction = _INTERACTIONS[name](features, numbers, DIM)
+        self.interaction = INTERACTIONS[name](features, numbers, DIM)
+        self.regression = Regression(names, mode) if has_regression else None
 
     @classmethod
     def for_features(
-        cls, name: ModelName, features: Sequence[Feature], budget: Budget | None = None
+        cls,
+        name: ModelName,
+        features: Sequence[Feature],
+        budget: Budget | None = None,
+        has_regression: bool = False,
     ) -> "Model":
-        kinds, tier = list(map(type, features)), {}
-        numbers = kinds.count(NumericFeature)
+        def count(kind: Any) -> int:
+            return sum(isinstance(feature, kind) for feature in features)
+
+        items = list(map(_items_of, features))
+        owners, numbers, tier = list(map(items.index, items)), count(NumericFeature), {}
         if budget is not None:
             # A number's few buckets take next to nothing.
-            rows = budget.bytes // (_BYTES_PER_VECTOR * max(len(features) - numbers, 1))
+            rows = budget.bytes // (_BYTES_PER_VECTOR * max(len(set(owners)) - numbers, 1))
             tier = {"disk": budget.folder, "memory_rows": min(max(rows, 1), 2**31 - 1)}
-        return cls(name, len(features), numbers, ListFeature in kinds, **tier)
+        has_lists, crossed = count(BagFeature) > 0, count(PairsFeature)
+        return cls(name, len(features), numbers, has_lists, owners, crossed, has_regression, **tier)
 
     def forward(
         self, ids: Ids, numbers: torch.Tensor, mask: torch.Tensor | None = None
@@ -82,22 +106,50 @@ class Model(nn.Module):
         if mask is not None:
             vectors = vectors * mask
         linear = self.weights(ids).sum(dim=(1, 2)) + self.bias
-        logits: torch.Tensor = linear + self.interaction(vectors, numbers)
-        return logits
+        interaction: torch.Tensor = self.interaction(vectors, numbers)
+        if self.crossed:
+            # The square of a sum holds the products of all its pairs.
+            interaction = interaction + vectors[:, -self.crossed :].square().sum(dim=(1, 2)) / 2
+        outputs: torch.Tensor = linear + (
+            interaction if self.gain == 1 else self.gain * interaction
+        )
+        return outputs
+
+    @torch.no_grad()
+    def blend(self, network_share: float, scale: LabelScale | None) -> None:
+        """Becomes the model to serve: both parts in one, and a numeric label in its own unit."""
+        (mean, unit), regression = scale or (0.0, 1.0), self.regression
+        self.gain, self.regression = unit * network_share, None
+        self.bias.copy_(mean + self.gain * self.bias.double())
+        for table in self.weights.tables.values() if self.gain != 1 else ():
+            for ids, rows in table.chunks(ROWS_AT_ONCE):
+                table.put(ids, self.gain * rows)
+        if regression is not None:
+            self.bias.add_((unit - self.gain) * regression.bias)
+            for name, table in self.weights.tables.items():
+                for ids, rows in regression.estimates.tables[name].chunks(ROWS_AT_ONCE):
+                    table.put(ids, table.lookup(ids) + (unit - self.gain) * rows[:, :1])
 
     def table_sizes(self) -> list[TableSize]:
-        """Return each feature's count of ids, and the memory of its weights and vectors."""
-        return [
-            TableSize(len(vectors), int(weights.stats()["bytes"]) + int(vectors.stats()["bytes"]))
-            for weights, vectors in zip(
-                self.weights.tables.values(), self.vectors.tables.values(), strict=True
-            )
-        ]
+        """Each feature's count of ids, and its memory. Shared vectors count once."""
+        sizes, counted = [], set[Table]()
+        for name, weights in self.weights.tables.items():
+            own = {weights, self.vectors.tables[name]} - counted
+            sizes.append(TableSize(len(weights), sum(int(each.stats()["bytes"]) for each in own)))
+            counted |= own
+        return sizes
+
+
+def _items_of(feature: Feature) -> Feature:
+    """The same for all features that share their vectors."""
+    if isinstance(feature, ListFeature) and feature.history_of is not None:
+        return CategoricalFeature(feature.history_of)
+    return feature
 
 
 @torch.no_grad()
 def score(model: nn.Module, inputs: Inputs, device: torch.device | str = "cpu") -> torch.Tensor:
-    """Switch a `Model` or its export to evaluation mode, and return any number of rows' logits."""
+    """Switch a model or its export to evaluation mode, and return any number of rows' outputs."""
     model.eval()
     logits = torch.empty(len(inputs))
     for start in range(0, len(inputs), SCORING_BATCH_SIZE):
@@ -105,87 +157,3 @@ def score(model: nn.Module, inputs: Inputs, device: torch.device | str = "cpu") 
         ids, numbers = inputs[rows].tensors()
         logits[rows] = model(ids, numbers.to(device))
     return logits
-
-
-class FactorizationMachine(nn.Module):
-    """The sum of the dot products of all pairs of vectors (Rendle, 2010)."""
-
-    def __init__(self, features: int, numbers: int, dim: int) -> None:
-        super().__init__()
-
-    def forward(self, vectors: torch.Tensor, numbers: torch.Tensor) -> torch.Tensor:
-        return _sum_of_pair_products(vectors)
-
-
-class DeepFM(nn.Module):
-    """A factorization machine beside a perceptron over the same vectors (Guo et al., 2017)."""
-
-    def __init__(self, features: int, numbers: int, dim: int) -> None:
-        super().__init__()
-        self.deep = _perceptron(features * dim + numbers, *HIDDEN_SIZES, 1)
-
-    def forward(self, vectors: torch.Tensor, numbers: torch.Tensor) -> torch.Tensor:
-        deep: torch.Tensor = self.deep(torch.cat([vectors.flatten(1), numbers], dim=1))
-        return _sum_of_pair_products(vectors) + deep.squeeze(1)
-
-
-class DLRM(nn.Module):
-    """A perceptron over each pair's dot product; numbers make one more vector (Naumov, 2019)."""
-
-    pairs: torch.Tensor
-
-    def __init__(self, features: int, numbers: int, dim: int) -> None:
-        super().__init__()
-        # One constant input, so that the bottom network also exists for data without numbers.
-        self.bottom = _perceptron(numbers + 1, HIDDEN_SIZES[-1], dim)
-        rows, columns = torch.triu_indices(features + 1, features + 1, offset=1)
-        self.register_buffer("pairs", rows * (features + 1) + columns, persistent=False)
-        self.top = _perceptron(len(self.pairs) + dim, *HIDDEN_SIZES, 1)
-
-    def forward(self, vectors: torch.Tensor, numbers: torch.Tensor) -> torch.Tensor:
-        dense = self.bottom(nn.functional.pad(numbers, (0, 1), value=1.0))
-        # Products of vectors this close to zero would give the top network almost no gradient.
-        vectors = torch.cat([vectors * DLRM_GAIN, dense.unsqueeze(1)], dim=1)
-        products = torch.bmm(vectors, vectors.mT).flatten(1).index_select(1, self.pairs)
-        top: torch.Tensor = self.top(torch.cat([products, dense], dim=1))
-        return top.squeeze(1)
-
-
-class DeepAndCross(nn.Module):
-    """Low-rank cross layers beside a perceptron: DCN-V2 (Wang et al., 2021)."""
-
-    def __init__(self, features: int, numbers: int, dim: int) -> None:
-        super().__init__()
-        width = features * dim + numbers
-        self.crosses = nn.ModuleList(
-            nn.Sequential(nn.Linear(width, CROSS_RANK, bias=False), nn.Linear(CROSS_RANK, width))
-            for _ in range(CROSS_LAYERS)
-        )
-        self.cross_head = nn.Linear(width, 1, bias=False)
-        self.deep = _perceptron(width, *HIDDEN_SIZES, 1)
-
-    def forward(self, vectors: torch.Tensor, numbers: torch.Tensor) -> torch.Tensor:
-        crossed = inputs = torch.cat([vectors.flatten(1), numbers], dim=1)
-        for cross in self.crosses:
-            crossed = torch.addcmul(crossed, inputs, cross(crossed))
-        logits: torch.Tensor = self.cross_head(crossed) + self.deep(inputs)
-        return logits.squeeze(1)
-
-
-_INTERACTIONS: dict[ModelName, Callable[[int, int, int], nn.Module]] = {
-    ModelName.FM: FactorizationMachine,
-    ModelName.DEEPFM: DeepFM,
-    ModelName.DLRM: DLRM,
-    ModelName.DCN: DeepAndCross,
-}
-
-
-def _sum_of_pair_products(vectors: torch.Tensor) -> torch.Tensor:
-    return (vectors.sum(dim=1).square().sum(dim=1) - vectors.square().sum(dim=(1, 2))) / 2
-
-
-def _perceptron(*sizes: int) -> nn.Sequential:
-    layers: list[nn.Module] = []
-    for inputs, outputs in pairwise(sizes):
-        layers += [nn.Linear(inputs, outputs), nn.ReLU()]
-    return nn.Sequential(*layers[:-1])

@@ -19,8 +19,10 @@ from ...comm.environment import FIRST_ATTEMPT_VARIABLE
 from ...core.errors import InvalidArgumentError
 from ...core.files import make_folder, sync
 from ..data.dataset import Dataset
-from ..data.prepare import Request
+from ..data.request import Request
 from ..files import write_json
+from ..reading.column_names import LABEL
+from ..reading.options import ReadOptions
 from ..reading.text_table import listing
 from .loop import Settings
 from .model_folder import DESCRIPTION_FILE
@@ -56,7 +58,7 @@ class Launch(msgspec.Struct):
 
 class RunRecord(msgspec.Struct, kw_only=True):
     format: Literal["sparseloom-trainer-run"]
-    version: Literal[1]
+    version: Literal[1, 2]
     flags: dict[str, Any]
     files: list[DataFile]
     fingerprint: str
@@ -72,7 +74,8 @@ class RunRecord(msgspec.Struct, kw_only=True):
         return ", ".join(
             f"{name} was {_shown(self.flags.get(name))} and is now {_shown(value)}"
             for name, value in flags.items()
-            if self.flags.get(name) != value
+            # A finished run may have replaced the model that it started from.
+            if self.flags.get(name) != value and not (self.finished and name == "--start-from")
         )
 
     def change_of_data(self, dataset: Dataset) -> str | None:
@@ -85,7 +88,8 @@ class RunRecord(msgspec.Struct, kw_only=True):
                 return f"{new.name} " + (
                     "has changed" if old.name == new.name else f"differs from its {old.name}"
                 )
-        if dataset.fingerprint() != self.fingerprint:
+        is_comparable = not (self.finished and self.flags.get("--start-from"))
+        if is_comparable and dataset.fingerprint() != self.fingerprint:
             return "its files are now read otherwise, or split otherwise between DATA and --valid"
         return None
 
@@ -114,11 +118,19 @@ def read_record(folder: Path) -> RunRecord | None:
 
 def flags_of(request: Request, settings: Settings) -> dict[str, Any]:
     """The flags that affect the model, and so must not change on --resume."""
-    reading = dict(vars(request.options))
+    reading = {k: v for k, v in vars(request.options).items() if k not in ReadOptions.NO_FLAGS}
+    reading["names"] = reading["names"] and ",".join(reading["names"])
     values = {
-        "label": request.label.column,
+        "label": request.label.column or LABEL,
         "positive": request.label.positive,
         "threshold": request.label.threshold,
+        "regression": request.label.is_numeric or None,
+        "history": ",".join(map("=".join, request.histories)) or None,
+        "split_by": request.split_by,
+        "split_at": request.split_at,
+        "group": request.group,
+        "start_from": settings.earlier and settings.earlier.export.name,
+        "refit": settings.refit or None,
         **{name: ",".join(each) or None for name, each in vars(request.overrides).items()},
         "format": reading.pop("file_format"),
         **reading,
@@ -180,6 +192,13 @@ def run_to_resume(folder: Path, flags: dict[str, Any], earlier: EarlierRun) -> R
     return None
 
 
+def resumes_version_1(folder: Path, earlier: EarlierRun) -> bool:
+    record = read_record(folder)
+    if record is None or (record.finished and not (folder / DESCRIPTION_FILE).exists()):
+        return False
+    return record.version == 1 and earlier is EarlierRun.RESUME
+
+
 def claim(
     folder: Path, flags: dict[str, Any], dataset: Dataset, earlier: EarlierRun, held: ExitStack
 ) -> RunRecord:
@@ -191,7 +210,7 @@ def claim(
     else:
         record = RunRecord(
             format="sparseloom-trainer-run",
-            version=1,
+            version=2,
             flags=flags,
             files=data_files(dataset),
             fingerprint=dataset.fingerprint(),

@@ -2,22 +2,30 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from ... import get_world_size
+from ...core.errors import InvalidArgumentError
+from ..choices import ModelName
 from ..data.batches import window_rows
 from ..data.dataset import TRAIN, VALID, Dataset
-from ..data.prepare import Request, prepare, sorted_input_note
+from ..data.doubts import note_table_formats, sorted_input_note
+from ..data.prepare import prepare
+from ..data.request import Request
+from ..data.schema import Schema
 from ..files import write_atomically, write_json
+from ..reading.column_names import plain
 from ..reading.streams import files_in
 from ..terminal import note, say
 from . import report, run_folder
-from .checkpoints import ResumePoint, resume_point
+from .checkpoints import FINAL, ResumePoint, resume_point
 from .learning_curve import learning_curve_png
 from .loop import Fit, Settings, fit
-from .model_folder import Schema, check_output_folder, is_model_file, save_model
+from .model_folder import check_output_folder, is_model_file, read_earlier_model, save_model
 from .run_folder import EarlierRun, RunRecord, flags_of, is_run_file
 from .stopping import Stopped
 
@@ -40,6 +48,31 @@ class Task:
     checkpoints: Path
 
 
+def starting_from(
+    folder: Path, request: Request, settings: Settings, name: ModelName | None
+) -> tuple[Request, Settings]:
+    """The label and the kind of model are the earlier model's, unless flags give them."""
+    model, schema = read_earlier_model(folder)
+    label, before = request.label, schema.label
+    if not label.column or plain(label.column) == plain(before.column):
+        has_rule = label.positive is not None or label.needs_numbers
+        label = replace(label if has_rule else before, column=label.column or before.column)
+    if label.is_numeric != before.is_numeric or name not in (None, model.name):
+        kind = "a regression" if before.is_numeric else "a yes-or-no label"
+        raise InvalidArgumentError(
+            f"the model in {folder} is {model.name} for {kind}, and --start-from cannot change that"
+        )
+    if label.is_numeric and request.group is not None:
+        raise InvalidArgumentError(f"--group needs a yes-or-no label, and {folder} is a regression")
+    if model.state is None:
+        note(
+            f"the model in {folder} is of version 1, which keeps no training state: its ids' "
+            "weights and vectors are taken over, and its dense layers begin anew"
+        )
+    request = replace(request, label=label, earlier=schema)
+    return request, replace(settings, model=model.name, earlier=model)
+
+
 def prepare_task(
     request: Request,
     settings: Settings,
@@ -50,8 +83,12 @@ def prepare_task(
 ) -> Task:
     """Reads the input and locks `out`. `scratch` and `held` must last until training has ended."""
     check_output_folder(out, REPORT_FILES)
+    if run_folder.resumes_version_1(out, earlier):
+        request = replace(request, resumes_version_1=True)
+        settings = replace(settings, refit=False, may_regress=False)
     flags = flags_of(request, settings)
     run_folder.run_to_resume(out, flags, earlier)  # raises before the data is read
+    note_table_formats([*request.paths, *request.valid_paths], note)
     request = replace(
         request,
         paths=_without_outputs(request.paths, out),
@@ -59,7 +96,7 @@ def prepare_task(
     )
     with report.reading_progress() as on_rows:
         prepared = prepare(request, scratch, note, on_rows)
-    dataset, first = prepared.dataset, prepared.dataset.files[0]
+    dataset = prepared.dataset
     record = run_folder.claim(out, flags, dataset, earlier, held)
     checkpoints = out.absolute() / record.checkpoints
     has_begun = record.finished or run_folder.has_checkpoint(checkpoints)
@@ -68,9 +105,9 @@ def prepare_task(
     if warning := sorted_input_note(dataset, window_rows(dataset, settings.shuffle_rows)):
         note(warning)
     report.show_dataset(dataset, prepared.roles)
-    file_format, marks = request.options.file_format, first.decimal_marks()
-    schema = Schema(file_format, first.columns, dataset.label, dataset.features, marks)
-    return Task(dataset, schema, settings, out, prepared.skipped_rows, record, checkpoints)
+    if request.earlier is not None:
+        report.show_changes(request.earlier.features, dataset.features)
+    return Task(dataset, prepared.schema, settings, out, prepared.skipped_rows, record, checkpoints)
 
 
 def _without_outputs(paths: Sequence[Path], out: Path) -> Sequence[Path]:
@@ -89,12 +126,12 @@ def train_and_save(task: Task) -> None:
         say(f"The run in {task.out} has finished already; its model is left as it is.")
         return
     result, out = _fit_with_progress(task), task.out
-    save_model(out, result.model, task.schema)
+    save_model(out, result, task.schema, task.checkpoints / FINAL)
     write_json(out / METRICS_FILE, _metrics(task, result))
-    title = f"{task.settings.model}, {task.schema.label}: held-out AUC {result.best.auc:.4f}"
+    title = f"{task.settings.model}, {task.schema.label}: held-out {report.headline(result.best)}"
     write_atomically(out / CURVE_FILE, learning_curve_png(result.epochs, result.best, title))
     run_folder.finish(out, task.record)
-    report.show_fit(result, task.schema.features)
+    report.show_fit(result, task.dataset, task.settings.refit)
     say(f"Saved the model, {METRICS_FILE} and {CURVE_FILE} in {out}")
 
 
@@ -114,10 +151,9 @@ def _fit_with_progress(task: Task) -> Fit:
                 f"the number of ranks was {len(point.losses)} and is now {get_world_size()}, so "
                 "the model will match an uninterrupted run's only within rounding"
             )
-    first_epoch = point.position.epoch if point else 1
     try:
-        with report.epoch_progress(task.dataset.rows(TRAIN), first_epoch) as bar:
-            return fit(task.dataset, task.settings, task.checkpoints, bar.advance, bar.finish_epoch)
+        with report.training_progress() as bar:
+            return fit(task.dataset, task.settings, task.checkpoints, bar)
     except Stopped:
         note_how_to_resume(task)
         raise
@@ -125,13 +161,19 @@ def _fit_with_progress(task: Task) -> Fit:
 
 def _describe(point: ResumePoint) -> str:
     epoch, step = point.position.epoch, point.position.step
-    return f"step {step:,} of epoch {epoch}" if step else f"the end of epoch {epoch - 1}"
+    place = f"step {step:,} of epoch {epoch}" if step else f"the end of epoch {epoch - 1}"
+    return f"{place} of the refit" if point.is_refitting else place
 
 
 def _metrics(task: Task, result: Fit) -> dict[str, Any]:
+    names = ("rmse", "mae") if task.dataset.label.is_numeric else ("auc", "log_loss")
+    scores = {name: getattr(result.best, name) for name in names}
+    if result.groups is not None:
+        scores |= dict(zip(("group_auc", "groups", "group_rows"), result.groups, strict=True))
+    if (split := task.dataset.time_split) is not None:
+        scores["held_out_from"] = split.shown
     return {
-        "auc": result.best.auc,
-        "log_loss": result.best.log_loss,
+        **scores,
         "train_rows": task.dataset.rows(TRAIN),
         "valid_rows": task.dataset.rows(VALID),
         "skipped_rows": task.skipped_rows,
@@ -141,9 +183,11 @@ def _metrics(task: Task, result: Fit) -> dict[str, Any]:
         "batch_size": result.batch_size,
         "ranks": get_world_size(),
         "best_epoch": result.best.number,
-        "epochs": [asdict(epoch) for epoch in result.epochs],
+        "network_share": result.best.network_share,
+        "refit": task.settings.refit,
+        "epochs": msgspec.to_builtins(result.epochs),
         "tables": [
-            {"column": feature.column, "role": feature.role, **size._asdict()}
+            {"column": feature.column, "role": report.role_of(feature), **size._asdict()}
             for feature, size in zip(task.schema.features, result.model.table_sizes(), strict=True)
         ],
     }

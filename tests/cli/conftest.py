@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from sparseloom.cli.main import main
-from sparseloom.cli.reading import delimited, parquet
+from sparseloom.cli.reading.formats import parquet, text_file
 from sparseloom.cli.trainer.learning_curve import learning_curve_png
 
 
@@ -68,7 +68,7 @@ def weights_of():
 @pytest.fixture
 def small_blocks(monkeypatch):
     """Of about a hundred short lines, or of 256 Parquet rows."""
-    monkeypatch.setattr(delimited, "BLOCK_BYTES", 1024)
+    monkeypatch.setattr(text_file, "BLOCK_BYTES", 1024)
     monkeypatch.setattr(parquet, "BLOCK_VALUES", 1)
 
 

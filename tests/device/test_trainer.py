@@ -45,10 +45,10 @@ def predictions(run, data, out):
 
 @pytest.mark.parametrize("more", [["--lists=tags"], ["--model=dlrm", "--drop=tags", "--eager"]])
 def test_it_trains_the_cpus_model_which_predicts_on_the_cpu(device, run, data, more, monkeypatch):
-    devices, make_step = [], training._make_step
+    devices, make_step = [], training.make_step
     monkeypatch.setattr(
         training,
-        "_make_step",
+        "make_step",
         lambda m, *rest: devices.append(m.bias.device) or make_step(m, *rest),
     )
     for name in ("cpu", "cuda"):

@@ -2,7 +2,8 @@
 
 from sparseloom.cli.columns.labels import LabelRule
 from sparseloom.cli.columns.roles import RoleOverrides
-from sparseloom.cli.data.prepare import Request, prepare
+from sparseloom.cli.data.prepare import prepare
+from sparseloom.cli.data.request import Request
 from sparseloom.cli.reading.opening import align_columns, open_files
 from sparseloom.cli.reading.options import ReadOptions
 from sparseloom.cli.reading.text_table import refuse
@@ -25,11 +26,11 @@ def as_lists(table):
 
 def read_paths(paths, scratch, expected=(), on_bad_row=refuse, **options):
     files = open_files(paths, expected, ReadOptions(**options), scratch)
-    align_columns(files[0], files[1:])
+    align_columns(files)
     columns = {name: [] for name in files[0].columns}
     for file in files:
         for _, table in file.scan(columns, on_bad_row):
-            for name, values in as_lists(file.with_points(table)).items():
+            for name, values in as_lists(file.respelled(table)).items():
                 columns[name] += values
     return columns
 

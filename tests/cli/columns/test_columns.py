@@ -10,9 +10,10 @@ from input_files import prepared
 
 import sparseloom as sl
 from sparseloom.cli.columns import sample
-from sparseloom.cli.columns.categories import category_ids, list_ids
+from sparseloom.cli.columns.categories import category_ids
 from sparseloom.cli.columns.features import MISSING_BUCKET, NumericFeature, bucket_edges
 from sparseloom.cli.columns.labels import NULL_WORD, POSITIVE, LabelCensus, LabelRule
+from sparseloom.cli.columns.lists import list_ids
 from sparseloom.cli.columns.numbers import parse_numbers
 from sparseloom.cli.reading.text_table import TextTable, refuse
 
@@ -46,7 +47,7 @@ def labels_of(values, **options):
     kinds, bad_rows = census.add(table_of(y=values))
     for row in bad_rows:
         refuse(row)
-    census.require_both_classes(census.null_words_are_negative)
+    census.require_variety(census.null_words_are_negative)
     return np.where(kinds < NULL_WORD + census.null_words_are_negative, kinds == POSITIVE, NAN)
 
 
@@ -108,7 +109,7 @@ def test_missing_and_extreme_numbers_have_buckets():
         ("x", ["same"], []),
         ("x", [7, "7.0"], []),
         ("price", ["$5", "$6"], ["numeric"]),
-        ("created_at", [2**60, 2**60 + 10**9], ["numeric"]),
+        ("created_at", [2**60, 2**60 + 10**9], ["time"]),
         ("zip", [10115, 80331], ["categorical"]),
         ("tags", ["a|b", "a", ""], ["list"]),
         ("tags", ["['a', 'b']", "[]"], ["list"]),

@@ -6,9 +6,10 @@ import pytest
 import sparseloom
 from sparseloom.cli.columns.labels import LabelRule
 from sparseloom.cli.data.batches import BatchReader
-from sparseloom.cli.data.prepare import Request, prepare
-from sparseloom.cli.trainer import loop as training
+from sparseloom.cli.data.prepare import prepare
+from sparseloom.cli.data.request import Request
 from sparseloom.cli.trainer import models
+from sparseloom.cli.trainer import step as training
 
 
 @pytest.fixture(scope="module")

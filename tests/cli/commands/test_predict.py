@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from sparseloom.cli.columns import categories
-from sparseloom.cli.commands.predict import PredictionWriter
+from sparseloom.cli.trainer.prediction_files import CsvWriter
 
 
 @pytest.fixture
@@ -68,12 +68,12 @@ def test_output_file(run, clicks_model, clicks_file, tmp_path):
     assert (tmp_path / "p.csv").read_text() == run("predict", clicks_model, clicks_file).out
 
 
-@pytest.mark.parametrize("name", ["p.parquet", "p.csv.gz", "P.XLSX"])
+@pytest.mark.parametrize("name", ["p.csv.gz", "P.XLSX"])
 def test_csv_is_not_written_under_another_formats_name(
     run, clicks_model, clicks_file, tmp_path, name
 ):
     outcome = run("predict", clicks_model, clicks_file, "-o", tmp_path / name)
-    assert outcome.code == 1 and "predict writes plain CSV" in outcome.err
+    assert outcome.code == 1 and "predict writes CSV or Parquet" in outcome.err
     assert list(tmp_path.iterdir()) == []
 
 
@@ -96,9 +96,10 @@ def test_a_missing_column_leaves_the_output_alone(run, write_csv, clicks, clicks
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 3}, "has format version 3, but this release reads version 1"),
+        ({"version": 3}, "has format version 3, but this release reads versions up to 2"),
         ({"format": "other"}, "was not written by `sparseloom train`"),
-        ({"export": "../other"}, "is not the name of an export"),
+        ({"export": "../other"}, "at `$.export`"),
+        ({"state": "../other"}, "at `$.state`"),
         ({"features": [{}]}, "is damaged: Object missing required field `role`"),
         ({"features": []}, "are not those of its export"),
     ],
@@ -204,7 +205,7 @@ def test_sigterm_leaves_no_draft_and_no_scratch_folder(
         signal.getsignal(signal.SIGTERM)(signal.SIGTERM, None)
 
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    monkeypatch.setattr(PredictionWriter, "finish", terminate)
+    monkeypatch.setattr(CsvWriter, "finish", terminate)
     assert run("predict", clicks_model, clicks_file, "-o", tmp_path / "p.csv") == (143, "", "")
     assert list(tmp_path.glob("*sparseloom-*")) == list(tmp_path.glob("*.csv")) == []
     assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL

@@ -15,9 +15,11 @@ from sparseloom.cli.columns.labels import LabelRule
 from sparseloom.cli.columns.roles import RoleOverrides
 from sparseloom.cli.data import batches
 from sparseloom.cli.data.batches import BatchReader, Position
-from sparseloom.cli.data.dataset import TRAIN, VALID, ExampleReader, Examples, held_out
-from sparseloom.cli.data.prepare import Request, prepare
-from sparseloom.cli.reading import delimited
+from sparseloom.cli.data.dataset import TRAIN, VALID, ExampleReader, Examples
+from sparseloom.cli.data.prepare import prepare
+from sparseloom.cli.data.request import Request
+from sparseloom.cli.data.splits import held_out
+from sparseloom.cli.reading.formats import text_file
 from sparseloom.cli.reading.options import ReadOptions
 
 pytestmark = pytest.mark.usefixtures("small_blocks")
@@ -109,7 +111,7 @@ def test_blocks_are_shuffled_between_windows(dataset):
 def test_the_split_is_stratified_and_depends_on_the_seed_alone(dataset, tmp_path, monkeypatch):
     held = held_out_rows(BatchReader(dataset, BATCH))
     assert (len(held), sum(row % 4 == 0 for row in held)) == (120, 30)
-    monkeypatch.setattr(delimited, "BLOCK_BYTES", 333)
+    monkeypatch.setattr(text_file, "BLOCK_BYTES", 333)
     for form in FORMS:
         path = write(tmp_path / form, form)
         assert held_out_rows(BatchReader(dataset_of(path), BATCH)) == held
@@ -135,7 +137,7 @@ def test_the_parts_of_the_ranks_add_up_to_each_batch(dataset, window):
 
 @pytest.mark.parametrize("window", [None, 240])
 def test_a_rank_reads_only_the_blocks_of_its_rows(tmp_path, monkeypatch, blocks_read, window):
-    monkeypatch.setattr(delimited, "BLOCK_BYTES", 256)
+    monkeypatch.setattr(text_file, "BLOCK_BYTES", 256)
     dataset = dataset_of(write(tmp_path, "plain"))
     first_rows = [block.span.line - 2 for block in dataset.blocks]
     for rank in range(3):

@@ -7,7 +7,7 @@ from input_files import open_one, prepared, read, write
 
 from sparseloom import InvalidArgumentError
 from sparseloom.cli.data.dataset import TRAIN, VALID
-from sparseloom.cli.reading import delimited
+from sparseloom.cli.reading.formats import text_file
 from sparseloom.cli.reading.text_table import refuse
 from sparseloom.core.limits import MAX_LINE_BYTES
 
@@ -44,8 +44,8 @@ def test_two_stray_quotes_do_not_silently_merge_rows(tmp_path):
 
 
 def test_blocks_stay_whole_and_bounded_after_a_quote_that_is_never_closed(tmp_path, monkeypatch):
-    monkeypatch.setattr(delimited, "BLOCK_BYTES", 100)
-    monkeypatch.setattr(delimited, "MAX_LINE_BYTES", 400)
+    monkeypatch.setattr(text_file, "BLOCK_BYTES", 100)
+    monkeypatch.setattr(text_file, "MAX_LINE_BYTES", 400)
     file, bad = open_one(tmp_path, "a,b\n" + "1,2\n" * 50 + '3,"4\n' + "5,6\n" * 1000), []
     blocks = list(file.scan(["a", "b"], bad.append))
     assert [row.place.split()[-1] for row in bad] == ["52"]
@@ -69,7 +69,7 @@ def test_an_overlong_line_is_refused(tmp_path, rows_before, size):
         ("x,y\n", "y", "part0 has a header but no rows"),
         ("x,clicked\n1,0\n", "clickd", "no column 'clickd'. Did you mean 'clicked'"),
         ("5,0\n6,1\n", "y", r"--header.*column1 \(5\), column2 \(0\)"),
-        ("x y\n5 0\n", "y", "--separator"),
+        ("x~y\n5~0\n", "y", "--separator"),
         ("x,y\n1,1\n2,1\n", "y", "only one class: y is true holds for every labelled row"),
         ("x,y\n1,0\n2,\n", "y", "only one class: y is true holds for no labelled row"),
         ("x,y\n1,0\n2,1\n" + "3\n" * 3, "y", "3 bad rows and 2 good ones"),

@@ -16,9 +16,10 @@ import pytest
 from input_files import as_lists, open_one, prepared, read, write
 
 from sparseloom import InvalidArgumentError
-from sparseloom.cli.columns.categories import category_ids, list_ids
+from sparseloom.cli.columns.categories import category_ids
+from sparseloom.cli.columns.lists import list_ids
 from sparseloom.cli.data.dataset import TRAIN, VALID, ExampleReader
-from sparseloom.cli.reading import parquet
+from sparseloom.cli.reading.formats import parquet
 from sparseloom.cli.reading.text_table import refuse
 
 MOMENT = datetime(2024, 1, 31, 9, 30)

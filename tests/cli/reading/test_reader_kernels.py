@@ -9,9 +9,9 @@ import pytest
 from sparseloom.cli.columns.categories import category_ids
 from sparseloom.cli.columns.features import MISSING_BUCKET, NumericFeature
 from sparseloom.cli.columns.numbers import parse_numbers
-from sparseloom.cli.reading.delimited import cut_columns
+from sparseloom.cli.reading.formats.delimited import cut_columns
+from sparseloom.cli.reading.formats.sniffing import Layout
 from sparseloom.cli.reading.kernels.rows import DOUBTED_QUOTES
-from sparseloom.cli.reading.sniffing import Layout
 
 
 @pytest.mark.parametrize("width", [1, 2, 7])

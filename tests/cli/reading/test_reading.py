@@ -178,7 +178,7 @@ def test_skipping_every_line_names_the_flag(tmp_path):
 @pytest.mark.parametrize(
     ("parse", "good", "meaning", "bad"),
     [
-        (parse_separator, "TAB", "\t", "||"),
+        (parse_separator, "TAB", "\t", "pipe"),
         (parse_encoding, "UTF8", "utf-8", "base64"),
         (parse_decimal, "comma", ",", ";"),
     ],

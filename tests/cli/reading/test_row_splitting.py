@@ -12,7 +12,7 @@ import pyarrow as pa
 import pytest
 from input_files import as_lists, open_one
 
-from sparseloom.cli.reading import delimited
+from sparseloom.cli.reading.formats import text_file
 
 
 def zipped(data):
@@ -88,7 +88,7 @@ def scan_and_read_again(file, rng):
 def test_rows_and_lines_are_those_of_the_csv_module(tmp_path, monkeypatch, form):
     rng = random.Random(form)
     for _ in range(100 if form == "plain" else 15):
-        monkeypatch.setattr(delimited, "BLOCK_BYTES", rng.choice([1, 2, 3, 7, 16, 50, 1000]))
+        monkeypatch.setattr(text_file, "BLOCK_BYTES", rng.choice([1, 2, 3, 7, 16, 50, 1000]))
         separator = rng.choice(",;\t")
         text = random_table(rng, separator)
         file = open_one(tmp_path, FORMS[form](text), NAMES, separator=separator, quotes=True)
@@ -104,5 +104,5 @@ def test_any_text_gives_the_same_rows_in_blocks_of_any_size(tmp_path, monkeypatc
         file = open_one(tmp_path, text, NAMES, quotes=quotes)
         whole = scan_and_read_again(file, rng)
         with monkeypatch.context() as patch:
-            patch.setattr(delimited, "BLOCK_BYTES", rng.randrange(1200, 1200 + len(pieces) * 2))
+            patch.setattr(text_file, "BLOCK_BYTES", rng.randrange(1200, 1200 + len(pieces) * 2))
             assert scan_and_read_again(file, rng) == whole, repr(pieces)

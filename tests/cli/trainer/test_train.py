@@ -7,8 +7,8 @@ import torch
 from matplotlib.image import imread
 
 import sparseloom
-from sparseloom.cli.trainer import loop as training
 from sparseloom.cli.trainer import model_folder
+from sparseloom.cli.trainer import step as training
 from sparseloom.cli.trainer.metrics import Scores
 
 
@@ -134,6 +134,12 @@ def test_an_unknown_label_gets_the_columns_and_a_suggestion(run, clicks_file, tm
         "--label=clicked --skip-lines=-1",
         "--label=clicked --skip-lines=99999999999999",
         "--label=clicked --format=xml",
+        "--label=price --regression --threshold=1",
+        "--label=price --regression --group=city",
+        "--label=clicked --split-at=2024-01-01",
+        "--label=clicked --split-by=price --valid=other.csv",
+        "--label=clicked --history=city",
+        "--label=clicked --date-order=myd",
     ],
 )
 def test_usage_errors_exit_with_2(run, clicks_file, tmp_path, flags):
@@ -163,7 +169,7 @@ def test_a_new_run_replaces_only_the_earlier_one(
     assert train(clicks_file, *flags)["model"] == "fm"
     assert weights_of(folder) != weights_of(clicks_model)
     assert (folder / "notes.txt").read_text() == "mine"
-    assert len(list(folder.iterdir())) == 6
+    assert len(list(folder.iterdir())) == 7
 
 
 def test_a_run_that_stops_while_saving_leaves_the_earlier_model(

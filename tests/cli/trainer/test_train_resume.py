@@ -125,25 +125,27 @@ def test_a_crash_after_every_save_keeps_the_best_epoch_and_the_place_together(
     def save_and_crash(path, *arguments, **options):
         sparseloom.save_checkpoint(path, *arguments, **options)
         saves.append(path.name)
-        crash()
+        if saves.count("final") < 2:
+            crash()
 
     monkeypatch.setattr(checkpoints, "save_checkpoint", save_and_crash)
-    for _ in range(10):
+    for _ in range(20):
         try:
             run(*command, "--out", tmp_path / "cut", "--checkpoint-every=10", "--resume")
         except Crash:
             continue
         break
     assert saves[:6] == ["latest", "latest", "best"] * 2
+    assert saves[-4:] == ["latest", "latest", "final", "final"]
     assert result_of(tmp_path / "cut") == result_of(tmp_path / "whole")
 
 
 def test_the_best_epoch_is_never_held_beside_the_last(run, command, tmp_path, monkeypatch):
     rows = []
 
-    def load(path, model):
+    def load(path, model, optimizers):
         rows.append(sum(size.rows for size in model.table_sizes()))
-        sparseloom.load_checkpoint(path, model)
+        sparseloom.load_checkpoint(path, model, optimizers)
         rows.append(sum(size.rows for size in model.table_sizes()))
 
     monkeypatch.setattr(checkpoints, "load_checkpoint", load)
@@ -204,7 +206,7 @@ def test_a_run_that_crashed_after_writing_its_model_finishes(
         run(*command, "--out", tmp_path)
     assert run(*command, "--out", tmp_path, "--resume").code == 0
     assert result_of(tmp_path) == result_of(finished)
-    assert len(list(tmp_path.iterdir())) == 5
+    assert len(list(tmp_path.iterdir())) == 6
 
 
 def test_a_folder_of_data_may_hold_the_stopped_run(run, clicks_file, before_step, tmp_path):

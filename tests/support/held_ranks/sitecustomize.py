@@ -11,10 +11,10 @@ if "RANK" in os.environ:
 
     train_rest_of_epoch = _Training._train_rest_of_epoch
 
-    def hold_and_train(training, on_rows):
+    def hold_and_train(training, work):
         if len(training._progress.epochs) == 1:
             while not training._stop_requests.agreed():
                 time.sleep(0.01)
-        train_rest_of_epoch(training, on_rows)
+        train_rest_of_epoch(training, work)
 
     _Training._train_rest_of_epoch = hold_and_train

@@ -7,17 +7,20 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from .column_names import is_positional, plain
-from .kernels.rows import DOUBTED_QUOTES, NO_QUOTES, TRUSTED_QUOTES
-from .number_formats import AMOUNT, MISSING
-from .options import ReadOptions
+from ..column_names import is_positional, plain
+from ..kernels.rows import DOUBTED_QUOTES, NO_QUOTES, TRUSTED_QUOTES
+from ..number_formats import AMOUNT, MISSING
+from ..options import Habits, ReadOptions
 
 SAMPLE_ROWS = 200
 # In order of preference: commas also occur inside values, as decimal marks, and bars in lists.
-SEPARATORS = ("\t", ";", ",", "|", "\x01")
+SEPARATORS = ("\t", ";", ",", "|", "\x01", "::")
+# The parsers take one byte as the separator, so this one replaces a longer one.
+STAND_IN = "\x1f"
 
 _NUMBER = re.compile(AMOUNT)
 _MOST_TITLE_ROWS = 30
+_EVEN_SHARE = 0.9
 _BARE_QUOTE = re.compile(r'(?m)(?:^|\t)"(?!(?:[^"]|"")*+" *(?:[\t\r\n]|\Z))')
 
 
@@ -30,6 +33,10 @@ class Layout:
     lines_before_data: int
     may_end_with_separator: bool = False
     """There is no header, and the last column is empty as far as was seen."""
+
+    @property
+    def byte(self) -> str:
+        return _byte_for(self.separator)
 
 
 @dataclass(frozen=True)
@@ -45,18 +52,14 @@ def detect_layout(sample: str, expected: Collection[str], options: ReadOptions) 
     A row that holds one of the `expected` names is the header. Failing that, the first row is one
     unless it resembles those below it, or the expected names are positions.
     """
-    names = {plain(name) for name in expected}
+    habits = options.habits
+    names = {plain(name) for name in (*expected, *(options.names or ()), *(habits.header or ()))}
+    names.discard("")
     # In files that were joined, a byte-order mark would make the second header seem another row.
     sample = sample.replace("\ufeff", "")
-    candidates = {
-        separator: _split(sample, separator, _quotes(sample, separator, options.quotes))
-        for separator in ([options.separator] if options.separator else SEPARATORS)
-    }
-    separator = max(candidates, key=lambda separator: _fitness(candidates[separator], names))
-    rows = candidates[separator]
-    if _usual_width(rows) == 1 and all(len(row.cells) == 1 for row in rows[:1]):
-        separator = options.separator or ","
-    rows, quotes = candidates[separator], _quotes(sample, separator, options.quotes)
+    separator = options.separator or _detect_separator(sample, names, options)
+    quotes = _quotes(sample, separator, options)
+    rows = _split(sample, separator, quotes)
     if not rows:
         return None
     width = _usual_width(rows)
@@ -65,14 +68,59 @@ def detect_layout(sample: str, expected: Collection[str], options: ReadOptions) 
     first = 0 if options.skip_lines is not None else first if named is None else named
     top, body = rows[first], rows[first + 1 :]
     has_header = options.header
-    if has_header is None:
+    if has_header is None and (named is not None or _is_as_remembered(top, habits)):
+        has_header = True
+    elif has_header is None and habits.header_flag is not False:
         by_position = bool(expected) and all(map(is_positional, expected))
-        has_header = named is not None or _looks_like_a_header(top, body, names, by_position)
+        by_position |= habits.has_no_header or options.names is not None
+        has_header = _looks_like_a_header(top, body, names, by_position)
     if has_header:
         header = _fit_header(top.cells, body)
         return Layout(separator, quotes, len(header), tuple(header), top.last_line)
     skipped = _title_lines(rows[:first], rows[first:])
     return Layout(separator, quotes, width, None, skipped, not any(_column(rows, width - 1)))
+
+
+def are_titles(sample: str, lines: int, separator: str) -> bool:
+    """Whether none of the first `lines` is as wide as the row below them."""
+    rows = _split(sample, separator, DOUBTED_QUOTES)
+    below = next((len(row.cells) for row in rows if row.first_line > lines), None)
+    return below is not None and all(
+        len(row.cells) != below for row in rows if row.first_line <= lines
+    )
+
+
+def _detect_separator(sample: str, names: Collection[str], options: ReadOptions) -> str:
+    remembered = options.habits.separator
+    candidates = {
+        separator: _split(sample, separator, _quotes(sample, separator, options))
+        for separator in (remembered, *SEPARATORS)
+        if separator is not None and (len(separator) == 1 or separator in sample)
+    }
+    separator = max(candidates, key=lambda separator: _fitness(candidates[separator], names))
+    rows = candidates[separator]
+    if _usual_width(rows) > 1 or any(len(row.cells) > 1 for row in rows[:1]):
+        return separator
+    # Rows to score may be one column of words, but there is nothing to learn from such a file.
+    rows = _split(sample, " ", DOUBTED_QUOTES) if options.is_for_training else []
+    width = _usual_width(rows)
+    if width > 1 and sum(len(row.cells) == width for row in rows) >= _EVEN_SHARE * len(rows):
+        return " "
+    return ","
+
+
+def _is_as_remembered(top: _Row, habits: Habits) -> bool:
+    """For a header that no other rule would know, such as one of numbers."""
+    cells = set(top.cells)
+    return (
+        habits.header_flag is True
+        and len(cells) == len(top.cells)
+        and (cells <= set(habits.header or ()))
+    )
+
+
+def _byte_for(separator: str) -> str:
+    return separator if len(separator) == 1 and separator.isascii() else STAND_IN
 
 
 def _title_lines(titles: Sequence[_Row], body: Sequence[_Row]) -> int:
@@ -86,7 +134,12 @@ def _title_lines(titles: Sequence[_Row], body: Sequence[_Row]) -> int:
     return body[0].first_line - 1 if are_words and _all_numbers(_column(body, 0)) else 0
 
 
-def _quotes(sample: str, separator: str, given: bool | None) -> int:
+def _quotes(sample: str, separator: str, options: ReadOptions) -> int:
+    given, habits = options.quotes, options.habits
+    if given is None and separator == habits.separator:
+        # A header that has gained quotes shows that the file was saved anew.
+        was_bare = habits.header is not None and '"' not in "".join(habits.header)
+        given = None if was_bare and sample.lstrip().startswith('"') else habits.quotes
     if given is not None:
         return TRUSTED_QUOTES if given else NO_QUOTES
     # Tab-separated logs hold bare quotes, which would swallow the rows after them.
@@ -96,9 +149,10 @@ def _quotes(sample: str, separator: str, given: bool | None) -> int:
 
 
 def _split(sample: str, separator: str, quotes: int) -> list[_Row]:
+    byte = _byte_for(separator)
     reader = csv.reader(
-        io.StringIO(sample, newline=""),
-        delimiter=separator,
+        io.StringIO(sample.replace(separator, byte), newline=""),
+        delimiter=byte,
         skipinitialspace=separator != " ",
         quoting=csv.QUOTE_NONE if quotes == NO_QUOTES else csv.QUOTE_MINIMAL,
     )
@@ -107,6 +161,7 @@ def _split(sample: str, separator: str, quotes: int) -> list[_Row]:
     first_line = 1
     for cells in reader:
         if "".join(cells).strip():
+            cells = [cell.replace(byte, separator) for cell in cells]
             rows.append(_Row([cell.strip() for cell in cells], first_line, reader.line_num))
         if len(rows) == SAMPLE_ROWS:
             break

@@ -11,10 +11,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from .column_names import names_from
-from .file import BlockReader, File
-from .streams import reading
-from .text_table import LIST_SEPARATOR, OnBadRow, Span, TextTable
+from ..column_names import names_from
+from ..file import BlockReader, File
+from ..streams import reading
+from ..text_table import LIST_SEPARATOR, OnBadRow, Span, TextTable
 
 SIGNATURE = b"PAR1"
 BLOCK_VALUES = 1 << 19
@@ -24,13 +24,22 @@ _TEXT = pa.large_string()
 class ParquetFile(File):
     block_rows: int
 
-    def scan(
+    @property
+    def origin(self) -> str:
+        return f"{self.name}, row"
+
+    def types(self) -> dict[str, pa.DataType]:
+        with reading(self.name):
+            kinds = _own_columns(pq.read_schema(self.path)).types
+        return dict(zip(self.columns, kinds, strict=True))
+
+    def _scan(
         self, wanted: Collection[str], on_bad_row: OnBadRow
     ) -> Iterator[tuple[Span, TextTable]]:
         with reading(self.name):
             metadata, checksum = pq.read_metadata(self.path), _footer_checksum(self.path)
         line = 1
-        with self.reader() as read:
+        with self._reader() as read:
             for group in range(metadata.num_row_groups):
                 rows = metadata.row_group(group).num_rows
                 for start in range(0, rows, self.block_rows):
@@ -39,7 +48,7 @@ class ParquetFile(File):
                     line += span.size
 
     @contextmanager
-    def reader(self) -> Iterator[BlockReader]:
+    def _reader(self) -> Iterator[BlockReader]:
         with reading(self.name):
             # With a buffer, a row group is streamed and not loaded whole.
             file = pq.ParquetFile(
@@ -74,7 +83,7 @@ class ParquetFile(File):
                 }
             absent = pa.repeat(pa.scalar("", _TEXT), span.size)
             columns = {name: columns.get(name, absent) for name in self.columns if name in wanted}
-            return TextTable(columns, span.line + np.arange(span.size), f"{self.name}, row")
+            return TextTable(columns, span.line + np.arange(span.size), self.origin)
 
         with file:
             yield read
