@@ -76,9 +76,13 @@ def infer_separator(text: pa.Array, given: str | None, are_unique: bool) -> str 
     return mark if 2 * items <= values or (are_unique and 2 * items <= all_items) else None
 
 
-def find_separator(text: pa.Array) -> str | None:
+def find_separator(text: pa.Array, usual: str | None = None) -> str | None:
     """The separator of a column of lists, or None if none of its values splits."""
     least = _least_lists(text)
+    if usual is not None and not _sure_separator(text, least):
+        own, *others = _holding(text, [usual, *_LIKELY_MARKS])
+        if own >= max(1, *others):
+            return usual
     if mark := _sure_separator(text, least) or _likely_separator(text, _LIKELY_MARKS, least):
         return mark
     if mark := _sure_separator(text, 0):

@@ -12,7 +12,7 @@ from ...core.native.arrays import Floats, Words
 from ..reading.column_names import GivenRole, bare
 from ..reading.number_formats import is_missing
 from ..reading.text_table import LIST_SEPARATOR, matches, select
-from ..reading.time_formats import has_three_numbers
+from ..reading.time_formats import depends_on_order
 from .categories import category_ids
 from .features import (
     BagFeature,
@@ -105,7 +105,8 @@ def forced_role(column: Evidence, given: GivenRole) -> ColumnRole:
             else ColumnRole(name, (PairsFeature(name),), reason)
         )
     if flag == "lists":
-        separator = column.list_separator or find_separator(text) or LIST_SEPARATOR
+        usual = " " if name.endswith(":token_seq") else None
+        separator = column.list_separator or find_separator(text, usual) or LIST_SEPARATOR
         return ColumnRole(name, (ListFeature(name, separator),), reason)
     if flag == "times":
         return _time_role(column, reason)
@@ -158,7 +159,7 @@ def holds_times(name: str, text: pa.Array) -> bool:
     spellings = text[:_MOST_TIMES_TRIED].unique()
     spellings = select(spellings, ~is_missing(spellings))
     is_named = not (_TIME_WORDS | {"day", "hour", "dt"}).isdisjoint(_words(bare(name)))
-    is_time = ~np.isnan(parse_times(spellings).clock) | has_three_numbers(spellings)
+    is_time = ~np.isnan(parse_times(spellings).clock) | depends_on_order(spellings)
     if not is_named:
         is_time &= np.isnan(parse_numbers(spellings).values) & ~matches(spellings, _VERSION)
     return len(spellings) > 0 and bool(is_time.mean() >= 1 - _MAX_STRAY_SHARE)

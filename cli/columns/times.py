@@ -20,6 +20,8 @@ HOUR, DAY = 3_600, 86_400
 _FIRST_SECOND, _LAST_SECOND = 3e8, 5e9
 # As in POSIX, the years 69 to 99 are in the last century.
 _FIRST_OLD_YEAR = 69
+# As pandas and MySQL write it.
+_NO_TIME = r"^(NaT|0000-00-00( 00:00:00)?)$"
 _A_NUMBER = r"^\d+(\.\d*)?([eE]\+?\d+)?$"
 
 
@@ -51,7 +53,7 @@ def parse_times(text: pa.Array) -> Times:
     encoded = text.dictionary_encode()
     spellings, indices = encoded.dictionary, encoded.indices.to_numpy()
     clock, offsets = np.full(len(spellings), np.nan), np.zeros(len(spellings))
-    is_present = ~is_missing(spellings)
+    is_present = ~is_missing(spellings) & ~matches(spellings, _NO_TIME)
     is_number = matches(spellings, _A_NUMBER)
     clock[is_number] = _from_numbers(parse_numbers(select(spellings, is_number)).values)
     left = np.flatnonzero(is_present & ~is_number)

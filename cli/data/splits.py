@@ -14,7 +14,7 @@ from ..columns.sample import RowSample
 from ..columns.times import parse_times
 from ..reading.opening import AnyFile
 from ..reading.text_table import BadRow, Mask, OnBadRow, TextTable, ignore
-from ..reading.time_formats import has_three_numbers
+from ..reading.time_formats import depends_on_order
 from .spellings import require_dates, settle_dates
 
 HELD_OUT_ONE_IN = 5
@@ -100,7 +100,7 @@ def split_in_time(
 def _parse_start(start: str, holds_times: bool) -> float:
     text = pa.array([start.strip()], pa.large_string())
     (moment,) = _moments(text, holds_times)
-    if np.isnan(moment) or has_three_numbers(text)[0]:
+    if np.isnan(moment) or depends_on_order(text)[0]:
         wanted = "a time such as 2024-03-01 or 2024-03-01T18:00" if holds_times else "a number"
         raise InvalidArgumentError(f"--split-at needs {wanted}, not {start!r}")
     return float(moment)

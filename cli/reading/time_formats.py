@@ -96,18 +96,27 @@ class OrderEvidence:
         return orders
 
 
-def has_three_numbers(text: pa.Array) -> Mask:
-    return matches(text, _THREE_NUMBERS)
+def depends_on_order(text: pa.Array) -> Mask:
+    """Marks the values that are dates of three numbers in some order."""
+    return np.asarray(np.any(list(_fits(text).values()), axis=0))
+
+
+def _fits(text: pa.Array) -> dict[DateOrder, Mask]:
+    is_found = matches(text, _THREE_NUMBERS)
+    found, _ = _possible_orders(pc.extract_regex(select(text, is_found), _THREE_NUMBERS))
+    fits = {order: is_found.copy() for order in DateOrder}
+    for order, fit in fits.items():
+        fit[is_found] = found[order]
+    return fits
 
 
 def with_day_first(table: TextTable, column: str, order: DateOrder | None) -> pa.Array:
     """Raises for a date that only another order explains: those around it may be misread too."""
     text = table.columns[column]
-    is_affected = has_three_numbers(text)
-    fits, _ = _possible_orders(pc.extract_regex(select(text, is_affected), _THREE_NUMBERS))
-    is_other = np.any(list(fits.values()), axis=0)
-    if (is_other := is_other if order is None else is_other & ~fits[order]).any():
-        row = int(np.flatnonzero(is_affected)[is_other.argmax()])
+    fits = _fits(text)
+    is_affected = np.any(list(fits.values()), axis=0)
+    if (is_other := is_affected if order is None else is_affected & ~fits[order]).any():
+        row = int(is_other.argmax())
         others = "spelt like" if order is None else f"{FORMS[order]}, as was assumed of"
         raise InvalidArgumentError(
             f"{table.place(row)}: {text[row].as_py()!r} is not {others} the other dates in "

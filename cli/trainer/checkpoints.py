@@ -4,7 +4,6 @@ Each holds all that is needed to resume, and a run resumes from the later one. S
 be saved together, and after a kill at any moment, `best` holds the resumed run's best epoch.
 """
 
-import os
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -38,13 +37,13 @@ class Epoch(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     train_seconds: float
     network_share: float = 1.0
     """In the blend with the regression, which is what the held-out scores are of."""
+    network_loss: float | None = None
+    """The held-out log-loss or RMSE of the network alone, if there is a regression."""
 
     @property
     def merit(self) -> tuple[float, ...]:
         if self.auc is None or self.log_loss is None:
             return (-(self.rmse or 0),)
-        if os.environ.get("BYLOSS"):
-            return (-self.log_loss,)
         return self.auc, -self.log_loss
 
 
@@ -64,6 +63,12 @@ class Progress:
     @property
     def best(self) -> Epoch:
         return max(self.epochs, key=lambda epoch: epoch.merit)
+
+    @property
+    def last_gain(self) -> int:
+        """A network that is still behind the regression adds nothing yet, but may be catching up."""
+        own_best = min(self.epochs, key=lambda epoch: epoch.network_loss or 0)
+        return max(self.best.number, own_best.number)
 
 
 @dataclass(frozen=True)

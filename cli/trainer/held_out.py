@@ -15,7 +15,9 @@ from ..data.dataset import VALID, Dataset, ExampleReader
 from .metrics import Errors, GroupScores, Scores, group_scores
 from .models import Model, score
 
-_SHARES = torch.linspace(0, 1, 21, dtype=torch.float64)
+_STEPS_TO_NETWORK = 20
+# Above 1 too, since dropout leaves a strong interaction too weak.
+_SHARES = torch.arange(31, dtype=torch.float64) / _STEPS_TO_NETWORK
 # In nats. A few hundred rows say little about the share, and on so few the regression is better.
 _DOUBT_OF_NETWORK = 5.0
 _MOST_ROWS_KEPT = 1 << 22
@@ -32,18 +34,18 @@ def held_out_scores(model: Model, reader: BatchReader, dataset: Dataset) -> dict
             for examples in pieces:
                 yield *_outputs(model, examples.inputs), torch.from_numpy(examples.labels)
 
-    share, scale, kept = 1.0, dataset.label_scale, None
+    blend, scale, kept = {"network_share": 1.0}, dataset.label_scale, None
     if model.regression is not None:
         kept = list(all_outputs()) if dataset.rows(VALID) <= _MOST_ROWS_KEPT else None
-        share = _network_share(kept or all_outputs(), dataset)
+        blend = _find_blend(kept or all_outputs(), dataset)
     totals = Scores() if scale is None else Errors()
     for linear, network, labels in kept or all_outputs():
-        totals.add(torch.lerp(linear, network, share), labels)
+        totals.add(torch.lerp(linear, network, blend["network_share"]), labels)
     totals.totals = all_reduce_sum(totals.totals)
     if isinstance(totals, Scores):
-        return {"log_loss": totals.log_loss, "auc": totals.auc, "network_share": share}
+        return {"log_loss": totals.log_loss, "auc": totals.auc, **blend}
     unit = scale.unit if scale else 1.0
-    return {"rmse": unit * totals.rmse, "mae": unit * totals.mae, "network_share": share}
+    return {"rmse": unit * totals.rmse, "mae": unit * totals.mae, **blend}
 
 
 def scores_in_groups(model: Model, share: float, dataset: Dataset, column: str) -> GroupScores:
@@ -67,8 +69,8 @@ def _outputs(model: Model, inputs: Inputs) -> tuple[torch.Tensor, torch.Tensor]:
     return network if linear is None else score(linear, inputs, model.bias.device), network
 
 
-def _network_share(outputs: Iterable[Outputs], dataset: Dataset) -> float:
-    """The posterior mean, which depends less on the luck of the rows than the best share does."""
+def _find_blend(outputs: Iterable[Outputs], dataset: Dataset) -> dict[str, float]:
+    """The share is the posterior mean, which depends less on luck than the best one does."""
     is_numeric = dataset.label.is_numeric
     loss = F.mse_loss if is_numeric else F.binary_cross_entropy_with_logits
     losses = torch.zeros_like(_SHARES)
@@ -78,5 +80,8 @@ def _network_share(outputs: Iterable[Outputs], dataset: Dataset) -> float:
             losses[number] += loss(torch.lerp(linear, network, share), labels, reduction="sum")
     losses = all_reduce_sum(losses)
     nats = dataset.rows(VALID) / 2 * losses.clamp(min=1e-30).log() if is_numeric else losses
+    share = float((torch.softmax(-nats - _DOUBT_OF_NETWORK * _SHARES, 0) * _SHARES).sum())
+    alone = float(losses[_STEPS_TO_NETWORK]) / dataset.rows(VALID)
+    unit = dataset.label_scale.unit if dataset.label_scale else None
     # Rounded, or the order in which the losses were added would show in the model.
-    return round(float((torch.softmax(-nats - _DOUBT_OF_NETWORK * _SHARES, 0) * _SHARES).sum()), 2)
+    return {"network_share": round(share, 2), "network_loss": unit * alone**0.5 if unit else alone}

@@ -210,7 +210,7 @@ class _Training:
         patience = max(PATIENCE_EPOCHS, math.ceil(PATIENCE_STEPS * self._batch_size / self._rows))
         finished = len(self._progress.epochs)
         return finished >= self._settings.max_epochs or (
-            finished > 0 and finished - self._progress.best.number >= patience
+            finished > 0 and finished - self._progress.last_gain >= patience
         )
 
     def _settle(self) -> None:

@@ -92,7 +92,9 @@ def show_fit(fit: Fit, dataset: Dataset, is_refitted: bool) -> None:
     table.add_row("all", "", f"{total_rows:,}", decimal(total_bytes))
     new_console().print(table)
     best = fit.best
-    blend = f", {best.network_share:.0%} of a blend with a regression" if fit.has_regression else ""
+    blend = (
+        f" times {best.network_share:g}, blended with a regression" if fit.has_regression else ""
+    )
     say(f"Kept epoch {best.number} of {len(fit.epochs)} ({fit.model.name}{blend}).")
     if is_refitted:
         say("The saved model has then learnt from the held-out rows too; these scores came before.")

@@ -4,6 +4,7 @@ The graph file, the export and a server's snapshot have theirs beside their own 
 """
 
 import pickle
+import shutil
 from pathlib import Path
 
 import pytest
@@ -77,3 +78,32 @@ def test_a_trainers_folder(tmp_path, capsys):
     assert probabilities == pytest.approx([0.9544341, 0.09545841, 0.4526057], abs=1e-6)
     record = read_record(folder)
     assert (record.finished, record.flags["--positive"]) == (True, "won")
+
+
+def command_output(capsys, *arguments):
+    with pytest.raises(SystemExit, match="0"):
+        main(list(map(str, arguments)))
+    return capsys.readouterr()
+
+
+def test_a_stopped_run_of_the_trainer_ends_as_it_would_have(tmp_path, capsys):
+    """Its times, typed header, carets and partition are all read otherwise in a new run."""
+    folder = shutil.copytree(HERE / "trainer_stopped_version_1", tmp_path / "copy")
+    flags = ["--label=y", "--model=fm", "--epochs=3", "--batch-size=8", "--resume"]
+    command = ["train", folder / "data", *flags, "--out", folder / "run"]
+    assert "resuming from step 2 of epoch 2" in command_output(capsys, *command).err
+    lines = command_output(capsys, "predict", folder / "run", folder / "data").out.split()
+    assert list(map(float, lines[1:4])) == pytest.approx([0.8451, 0.858005, 0.831217], abs=1e-5)
+    assert "has finished already" in command_output(capsys, *command).out
+
+
+def test_training_starts_from_a_trainers_folder(tmp_path, capsys):
+    rows = [f"Paris,5.5,new,{'won' if row % 2 else 'lost'}" for row in range(20)]
+    (data := tmp_path / "today.csv").write_text("\n".join(["city,price,tags,clicked", *rows]))
+    folder = HERE / "trainer_version_1"
+    flags = ["--start-from", folder, "--epochs=1", "--out", tmp_path / "model"]
+    assert "dense layers begin anew" in command_output(capsys, "train", data, *flags).err
+    key, lima = "vectors.tables.feature0", sl.hash_ids(["Lima"])
+    before, now = (next(each.glob("export-*")) for each in (folder, tmp_path / "model"))
+    assert sl.read_table(now, key).contains(lima).all()
+    assert_equal(sl.read_table(now, key).lookup(lima), sl.read_table(before, key).lookup(lima))

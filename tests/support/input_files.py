@@ -25,9 +25,9 @@ def as_lists(table):
 
 
 def read_paths(paths, scratch, expected=(), on_bad_row=refuse, **options):
-    files = open_files(paths, expected, ReadOptions(**options), scratch)
+    files = open_files(paths, expected, ReadOptions(**options, is_for_training=True), scratch)
     align_columns(files)
-    columns = {name: [] for name in files[0].columns}
+    columns = {name: [] for name in files[0].names}
     for file in files:
         for _, table in file.scan(columns, on_bad_row):
             for name, values in as_lists(file.respelled(table)).items():

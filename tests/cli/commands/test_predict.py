@@ -282,3 +282,25 @@ def test_a_model_that_has_its_accents_split_off_still_knows_them(run, predict, t
         expected = predict(new, tmp_path / "old")
     assert len(set(expected)) == 4
     assert predict(new, tmp_path / "old") == expected
+
+
+def test_parquet_output_keeps_text_as_it_is_and_parquets_own_types(run, clicks_model, tmp_path):
+    rows = {"user_id": pa.array([2**63 + 1, None], pa.uint64()), "city": ["=1+1", "007"]}
+    rows |= {"price": [1.5, None], "at": pa.array([10**9, None], pa.timestamp("ms", "Asia/Tokyo"))}
+    pq.write_table(table := pa.table(rows), data := tmp_path / "new.parquet")
+    output, keep = tmp_path / "p.parquet", f"--keep={','.join(rows)}"
+    assert run("predict", clicks_model, data, keep, "-o", output).code == 0
+    found = pq.read_table(output)
+    assert found.drop_columns("probability").equals(table)
+    expected = [float(each) for each in run("predict", clicks_model, data).out.split()[1:]]
+    assert found["probability"].to_pylist() == pytest.approx(expected, rel=1e-6)
+
+    (text := tmp_path / "new.csv").write_text("user_id,city,price\n007,Oslo,1\n")
+    run("predict", clicks_model, text, "--keep=user_id", "-o", output)
+    assert pq.read_table(output)["user_id"].to_pylist() == ["007"]
+    text.write_text("user_id,city,price\n1,Oslo,1\n2\n")
+    assert run("predict", clicks_model, text, "-o", output).code == 1
+    assert pq.read_table(output)["user_id"].to_pylist() == ["007"]
+    text.write_text("user_id,city,price\n")
+    run("predict", clicks_model, text, "-o", output)
+    assert pq.read_table(output).to_pydict() == {"probability": []}

@@ -252,7 +252,8 @@ def test_a_folder_stands_for_its_parts_less_markers_and_empty_ones(tmp_path):
     write(folder, "a,b\n1,2\n", *empty, gzip.compress(b"b,a\n4,3\n"), "5,6\n")
     (folder / "_SUCCESS").write_text("done")
     (folder / ".part0.crc").write_bytes(b"crc\0")
-    assert read_paths([folder.parent], tmp_path) == {"a": ["1", "3", "5"], "b": ["2", "4", "6"]}
+    columns = {"a": ["1", "3", "5"], "b": ["2", "4", "6"], "day": ["1"] * 3}
+    assert read_paths([folder.parent], tmp_path) == columns
 
 
 @pytest.mark.parametrize(("name", "message"), [("", "holds no files"), ("gone", "No such file")])

@@ -1,8 +1,10 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 
+from sparseloom.cli.trainer import metrics
 from sparseloom.cli.trainer.metrics import Scores
 
 
@@ -48,3 +50,21 @@ def test_totals_add_up_across_pieces_and_ranks():
 def test_log_loss_stays_finite_for_a_confident_mistake():
     loss = scores_of(torch.tensor([0.0, 500.0]), torch.tensor([1.0, 0.0])).log_loss
     assert loss == pytest.approx((math.log(2) + 500) / 2)
+
+
+@pytest.mark.parametrize("rows_at_once", [7, 1 << 21])
+def test_auc_within_groups_is_that_of_all_their_pairs(monkeypatch, rows_at_once):
+    monkeypatch.setattr(metrics, "ROWS_RANKED_AT_ONCE", rows_at_once)
+    rng = np.random.default_rng(0)
+    groups, labels = rng.integers(-30, 30, 300) * 3**35, rng.random(300) < 0.3
+    logits = (rng.integers(4, size=300) + labels).astype(np.float32)
+    pieces = [(groups[x], logits[x], labels[x]) for x in np.split(np.arange(300), [0, 100])]
+    pairs = {
+        group: np.sign(
+            logits[(groups == group) & labels, None] - logits[(groups == group) & ~labels]
+        )
+        for group in set(groups)
+    }
+    aucs = [(pairs[group].mean() + 1) / 2 for group in groups if pairs[group].size]
+    scored = sum(each.size > 0 for each in pairs.values())
+    assert metrics.group_scores(pieces, 300) == (pytest.approx(np.mean(aucs)), scored, len(aucs))

@@ -11,9 +11,10 @@ import pytest
 from ranks import environment, holding_ranks
 
 import sparseloom
+from sparseloom.cli.data import batches
 from sparseloom.cli.data.batches import BatchReader
 from sparseloom.cli.main import main
-from sparseloom.cli.trainer import checkpoints, run_folder
+from sparseloom.cli.trainer import checkpoints, loop, run_folder
 from sparseloom.store.disk import requests
 
 # 20 steps an epoch, in several windows.
@@ -324,3 +325,27 @@ def test_a_memory_budget_changes_no_bit_even_across_a_resume(
     assert run(*command, *small, "--resume").code == 0
     assert result_of(tmp_path) == result_of(finished) and len(reads) >= 80
     assert not list(tmp_path.rglob("*.rows"))
+
+
+@pytest.mark.parametrize(("window_rows", "epochs"), [(1 << 20, 3), (300, 1)])
+def test_a_run_that_is_stopped_in_its_refit_resumes_to_the_bit(
+    run, clicks_file, result_of, tmp_path, monkeypatch, window_rows, epochs
+):
+    monkeypatch.setattr(batches, "MOST_WINDOW_ROWS", window_rows)
+    command = [
+        "train",
+        clicks_file,
+        *FLAGS,
+        f"--epochs={epochs}",
+        "--batch-size=16",
+        "--group=city",
+    ]
+    run(*command, "--out", tmp_path / "whole")
+    refit = loop._Training._refit
+    with monkeypatch.context() as patch:
+        patch.setattr(loop._Training, "_refit", lambda self: (ctrl_c(), refit(self)))
+        assert "step 8 of epoch 1 of the refit" in run(*command, "--out", tmp_path / "cut").err
+    assert run(*command, "--out", tmp_path / "cut", "--resume").code == 0
+    assert result_of(tmp_path / "cut") == result_of(tmp_path / "whole")
+    whole, cut = (json.loads((tmp_path / x / "metrics.json").read_text()) for x in ("whole", "cut"))
+    assert cut["group_auc"] == whole["group_auc"] > 0.5
