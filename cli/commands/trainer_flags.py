@@ -165,6 +165,9 @@ def train(
     model: Annotated[
         ModelName | None, typer.Option(help="The kind of model.", show_default=DEFAULT_MODEL.value)
     ] = None,
+    blend: Annotated[
+        bool, typer.Option(help="Blend the network with a regression on the ids, as a rule better.")
+    ] = True,
     epochs: Annotated[
         int, typer.Option(min=1, metavar="N", help="The most epochs; training may stop earlier.")
     ] = DEFAULT_MAX_EPOCHS,
@@ -281,7 +284,8 @@ def train(
         checkpoint_every,
         device,
         budget,
-        not valid if refit is None else refit,
+        refit=not valid if refit is None else refit,
+        blend=blend,
     )
     earlier, out = EarlierRun.from_flags(resume, overwrite), check_local("--out", out)
     with scratch_folder(in_job=launched > 1) as scratch, ExitStack() as held:

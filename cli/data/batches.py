@@ -162,7 +162,7 @@ class BatchReader:
 
 def whole_windows(dataset: Dataset, part: int) -> Generator[Examples, None, None]:
     """All rows of a part, in windows of the usual size, as one rank would read them in an epoch."""
-    with closing(BatchReader(dataset, 1, part=part).windows(0)) as windows:
+    with closing(_prefetched(BatchReader(dataset, 1, part=part).windows(0))) as windows:
         yield from map(itemgetter(1), windows)
 
 

@@ -66,7 +66,7 @@ class Progress:
 
     @property
     def last_gain(self) -> int:
-        """A network that is still behind the regression adds nothing yet, but may be catching up."""
+        """A network that is behind the regression adds nothing yet, but may be catching up."""
         own_best = min(self.epochs, key=lambda epoch: epoch.network_loss or 0)
         return max(self.best.number, own_best.number)
 

@@ -29,6 +29,7 @@ from .devices import take_device
 from .held_out import held_out_scores, scores_in_groups
 from .metrics import GroupScores
 from .models import Budget, Model
+from .regression.model import Regression
 from .speed import Stopwatch
 from .step import make_optimizers, make_step
 from .stopping import Stopped, StopRequests
@@ -41,8 +42,6 @@ PATIENCE_EPOCHS = 2
 PATIENCE_STEPS = 400
 # Checking for a stop signal takes a collective, which is too slow for every step.
 STEPS_BETWEEN_STOPS = 8
-# One rank solves the regression while the others wait, and with more rows it adds little.
-MOST_REGRESSION_WINDOWS = 8
 
 
 @dataclass(frozen=True)
@@ -59,7 +58,8 @@ class Settings:
     refit: bool = False
     """Whether the held-out rows are trained on in the end."""
     earlier: EarlierModel | None = None
-    may_regress: bool = True
+    blend: bool = True
+    """Whether a regression is fitted beside the network."""
 
 
 @dataclass(frozen=True)
@@ -129,12 +129,10 @@ class _Training:
         rows, earlier = dataset.rows(TRAIN), settings.earlier
         self._batch_size = size = min(settings.batch_size or default_batch_size(rows), rows)
         self._divisor = divisor = (earlier and earlier.divisor) or size
-        self._windows = math.ceil(rows / window_rows(dataset, None))
         self._device = take_device(settings.device)
         torch.manual_seed(settings.seed)
         budget = settings.table_memory and Budget(settings.table_memory, checkpoints / "rows")
-        regresses = settings.may_regress and self._windows <= MOST_REGRESSION_WINDOWS
-        model = Model.for_features(settings.model, dataset.features, budget or None, regresses)
+        model = Model.for_features(settings.model, dataset.features, budget or None, settings.blend)
         if not dataset.label.is_numeric:
             model.bias.data.copy_(torch.tensor(dataset.positive_share).logit())
         broadcast_parameters(model)
@@ -188,13 +186,24 @@ class _Training:
         self._turn_to(part)
         if self._settings.earlier is not None and part != VALID:
             start_from(self._settings.earlier, model, dataset.features)
-        if (regression := model.regression) is None:
-            return
-        if get_rank() == 0:
-            self._watcher.begin("regression", self._rows)
-            with closing(whole_windows(dataset, part)) as windows:
-                is_numeric = dataset.label.is_numeric
-                regression.fit(windows, dataset.features, is_numeric, self._watcher.advance)
+        if model.regression is not None:
+            self._fit_regression(model.regression, part)
+
+    def _fit_regression(self, regression: Regression, part: int) -> None:
+        """Rank 0 solves it. All meet after each window, so no wait is long and a stop is heard."""
+        dataset = self._dataset
+        self._watcher.begin("regression", self._rows)
+        with closing(whole_windows(dataset, part)) as windows:
+            solved, left = (
+                regression.fit(windows, dataset.features, dataset.label.is_numeric),
+                self._rows,
+            )
+            while left:
+                rows = int(broadcast(torch.tensor(next(solved) if get_rank() == 0 else 0)))
+                self._watcher.advance(rows)
+                # After the last window, the first steps hear it, and save.
+                if (left := left - rows) and (stop_signal := self._stop_requests.agreed()):
+                    raise Stopped(128 + stop_signal)
         regression.bias.copy_(broadcast(regression.bias.cpu()))
 
     def _choose_epochs(self) -> None:
@@ -235,7 +244,8 @@ class _Training:
 
         Small data starts anew even so, since the regression is best solved in one piece.
         """
-        return VALID if self._progress.best.number == 1 and self._windows > 1 else ALL
+        is_large = self._dataset.rows(TRAIN) > window_rows(self._dataset, None)
+        return VALID if self._progress.best.number == 1 and is_large else ALL
 
     def _refit(self) -> None:
         epochs = self._progress.best.number

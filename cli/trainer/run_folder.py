@@ -130,7 +130,9 @@ def flags_of(request: Request, settings: Settings) -> dict[str, Any]:
         "split_at": request.split_at,
         "group": request.group,
         "start_from": settings.earlier and settings.earlier.export.name,
+        # None where they are off, as in a run of version 1.
         "refit": settings.refit or None,
+        "blend": settings.blend or None,
         **{name: ",".join(each) or None for name, each in vars(request.overrides).items()},
         "format": reading.pop("file_format"),
         **reading,

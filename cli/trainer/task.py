@@ -85,7 +85,7 @@ def prepare_task(
     check_output_folder(out, REPORT_FILES)
     if run_folder.resumes_version_1(out, earlier):
         request = replace(request, resumes_version_1=True)
-        settings = replace(settings, refit=False, may_regress=False)
+        settings = replace(settings, refit=False, blend=False)
     flags = flags_of(request, settings)
     run_folder.run_to_resume(out, flags, earlier)  # raises before the data is read
     note_table_formats([*request.paths, *request.valid_paths], note)

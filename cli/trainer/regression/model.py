@@ -4,7 +4,7 @@ Rows come in windows, and each window's estimates are the prior of the next (Cha
 and Rosales, 2014). So one window is solved exactly, and yesterday's model is just an earlier one.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import nn
@@ -35,13 +35,12 @@ class Regression(nn.Module):
         return weights.sum(dim=1) + self.bias
 
     def fit(
-        self,
-        windows: Iterable[Examples],
-        features: Sequence[Feature],
-        is_numeric: bool,
-        on_rows: Callable[[int], None],
-    ) -> None:
-        """Goes on from the present estimates. The first window decides the penalties."""
+        self, windows: Iterable[Examples], features: Sequence[Feature], is_numeric: bool
+    ) -> Iterator[int]:
+        """Goes on from the present estimates, and yields each window's rows once they are learnt.
+
+        The first window decides the penalties.
+        """
         tables = list(self.estimates.tables.values())
         penalties = Penalties(usual_strengths(features), _FIRST_NOISE if is_numeric else None)
         for number, examples in enumerate(windows):
@@ -52,4 +51,4 @@ class Regression(nn.Module):
             penalties = Penalties(
                 without_ageing(solution.penalties.strengths), solution.penalties.noise
             )
-            on_rows(len(examples))
+            yield len(examples)

@@ -8,7 +8,6 @@ import pytest
 
 import sparseloom as sl
 from sparseloom.cli.data import batches
-from sparseloom.cli.trainer import loop
 
 
 @pytest.fixture
@@ -149,18 +148,18 @@ def test_a_history_shares_its_items_vectors(run, train, predict, write_csv, tmp_
     assert "'ad' is also named by --numeric" in outcome.err
 
 
-@pytest.mark.parametrize(("window_rows", "most_windows"), [(1 << 20, 8), (100, 8), (100, 1)])
+@pytest.mark.parametrize(("window_rows", "blend"), [(1 << 20, True), (100, True), (100, False)])
 def test_the_refit_learns_every_row_and_leaves_the_scores_alone(
-    train, write_csv, clicks, tmp_path, monkeypatch, window_rows, most_windows
+    train, write_csv, clicks, tmp_path, monkeypatch, window_rows, blend
 ):
     monkeypatch.setattr(batches, "MOST_WINDOW_ROWS", window_rows)
-    monkeypatch.setattr(loop, "MOST_REGRESSION_WINDOWS", most_windows)
     data = write_csv(tmp_path / "a", [{**row, "n": n} for n, row in enumerate(clicks[:500])])
     flags = ["--label=clicked", "--categorical=n", "--epochs=1", "--eager"]
+    flags += [] if blend else ["--no-blend"]
     refitted, plain = train(data, *flags), train(data, *flags, "--no-refit", out=tmp_path / "plain")
     assert [each["tables"][-1]["rows"] for each in (refitted, plain)] == [500, 400]
     assert refitted["auc"] == plain["auc"] > 0.8
-    assert (refitted["network_share"] < 1) == (most_windows > 1)
+    assert ("network_loss" in refitted["epochs"][0]) == blend
 
 
 def test_a_file_of_held_out_rows_is_trained_on_only_when_asked(train, write_csv, clicks, tmp_path):

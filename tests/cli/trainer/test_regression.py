@@ -74,7 +74,7 @@ def test_each_column_gets_the_penalty_of_its_own_spread(is_numeric):
 def error_after(*fits, spreads=(1.0, 0.1)):
     regression, (unseen, truth) = new_regression(), examples_of(2000, 9, spreads=spreads)
     for windows in fits:
-        regression.fit(windows, FEATURES, False, lambda rows: None)
+        assert sum(regression.fit(windows, FEATURES, False)) == sum(map(len, windows))
     return float(np.mean((score(regression, unseen.inputs).numpy() - truth) ** 2))
 
 
@@ -95,8 +95,10 @@ def test_labels_of_one_class_or_without_noise_give_finite_weights():
     examples, _ = examples_of(300, 1)
     for labels, is_numeric in ((np.zeros(300), False), (examples.inputs.ids[:, 2], True)):
         regression = new_regression()
-        regression.fit(
-            [Examples(examples.inputs, labels.astype(np.float32))], FEATURES, is_numeric, int
+        next(
+            regression.fit(
+                [Examples(examples.inputs, labels.astype(np.float32))], FEATURES, is_numeric
+            )
         )
         outputs = score(regression, examples.inputs).numpy()
         assert np.abs(outputs - labels).max() < 0.05 if is_numeric else -30 < outputs.max() < -4

@@ -15,6 +15,7 @@ from sparseloom.cli.data import batches
 from sparseloom.cli.data.batches import BatchReader
 from sparseloom.cli.main import main
 from sparseloom.cli.trainer import checkpoints, loop, run_folder
+from sparseloom.cli.trainer.regression import model as regression
 from sparseloom.store.disk import requests
 
 # 20 steps an epoch, in several windows.
@@ -349,3 +350,10 @@ def test_a_run_that_is_stopped_in_its_refit_resumes_to_the_bit(
     assert result_of(tmp_path / "cut") == result_of(tmp_path / "whole")
     whole, cut = (json.loads((tmp_path / x / "metrics.json").read_text()) for x in ("whole", "cut"))
     assert cut["group_auc"] == whole["group_auc"] > 0.5
+
+
+def test_a_stop_is_heard_between_the_regressions_windows(run, command, tmp_path, monkeypatch):
+    monkeypatch.setattr(batches, "MOST_WINDOW_ROWS", 100)
+    solve, solved = regression.solve, []
+    monkeypatch.setattr(regression, "solve", lambda *x: solved.append(ctrl_c()) or solve(*x))
+    assert run(*command, "--out", tmp_path).code == 130 and len(solved) == 1
