@@ -128,8 +128,9 @@ def _from_numbers(numbers: Values) -> Values:
 def _seconds(year: np.ndarray, month: np.ndarray, day: np.ndarray, *time: np.ndarray) -> Values:
     """NaN for a date or a time that does not exist."""
     hour, minute, second = time
-    months = ((year - 1970) * 12 + month - 1).astype(np.int64).astype("datetime64[M]")
-    first, after = (each.astype("datetime64[D]").astype(np.int64) for each in (months, months + 1))
+    months = ((year - 1970) * 12 + month - 1).astype(np.int64)
+    starts = np.stack([months, months + 1]).astype("datetime64[M]").astype("datetime64[D]")
+    first, after = starts.astype(np.int64)
     exists = (month >= 1) & (month <= 12) & (day >= 1) & (day <= after - first)
     exists &= ((hour < 24) | (hour + minute + second == 24)) & (minute < 60) & (second < 61)
     return np.where(exists, (first + day - 1) * DAY + hour * HOUR + minute * 60 + second, np.nan)

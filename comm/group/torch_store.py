@@ -6,9 +6,11 @@ from datetime import timedelta
 
 from torch.distributed import Store  # type: ignore[attr-defined]
 
+from ...core.errors import SparseloomError
 from .client import GroupClient
 
 _LONGEST_TIMEOUT_SECONDS = 1e9
+_DUMP_SIGNAL = "exception_dump"
 
 # torch holds only the C++ half of a store, and calls fail once the Python half is collected.
 _kept_alive: list["GroupStore"] = []
@@ -56,7 +58,13 @@ class GroupStore(Store):
         self._client.wait_for_keys(keys, _as_seconds(self.timeout if timeout is None else timeout))
 
     def check(self, keys: list[str]) -> bool:
-        return self._client.has_keys(keys)
+        try:
+            return self._client.has_keys(keys)
+        except SparseloomError:
+            # NCCL's monitor asks every second, and would log each error of a job that has ended.
+            if keys and all(key.endswith(_DUMP_SIGNAL) for key in keys):
+                return False
+            raise
 
     def delete_key(self, key: str) -> bool:
         return self._client.delete_key(key)

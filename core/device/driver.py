@@ -71,6 +71,7 @@ def require_cuda() -> None:
 
 def refuse_capture() -> None:
     """Before any call of the driver, whose refusal would spoil the capture and hide this error."""
+    torch_module().current_device()  # in a forked child, this fails with a clearer message
     if torch_module().is_current_stream_capturing():
         raise DeviceError(f"this stream is being captured. {_CAPTURE_ADVICE}")
 

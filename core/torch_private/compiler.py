@@ -40,6 +40,13 @@ def register_fake(library: torch.library.Library, name: str, kernel: Callable[..
         torch.library.register_fake(name, kernel, lib=library)
 
 
+def keep_out_of_cuda_graphs(name: str) -> None:
+    """Call it while compiling. Inductor misses the tag `cudagraph_unsafe` on an ordered op."""
+    names = optional("torch._inductor.config:custom_should_partition_ops")
+    if names is not None and name not in names:
+        names.append(name)
+
+
 def set_ordered(name: str, ordered: bool) -> bool:
     """Forbid or allow compilers to drop and reorder calls. False if torch has no way to forbid."""
     effect = _find_entry and _ORDERED and getattr(_find_entry(name), "effect", None)

@@ -25,6 +25,7 @@ _MASKED = {"aten.native_batch_norm_backward.default", "aten.convolution_backward
 _ATTENTION = "aten._scaled_dot_product_flash_attention_for_cpu.default"
 _ATTENTION_BACKWARD = "aten._scaled_dot_product_flash_attention_for_cpu_backward.default"
 _MULTI_HEAD = "aten._native_multi_head_attention.default"
+_BATCH_NORMS = ("aten.native_batch_norm.default", "aten.cudnn_batch_norm.default")
 _ENCODER_LAYER = "aten._transformer_encoder_layer_fwd.default"
 # The two values tried for every symbolic size. They have many divisors, for views and splits.
 _PROBE_SIZES = (720, 5040)
@@ -121,6 +122,15 @@ def _attention_backward(*arguments: Any, **options: Any) -> Any:
     return [torch.zeros_like(each) for each in (query, key, value)]
 
 
+def _batch_norm(name: str, x: torch.Tensor, *arguments: Any) -> Any:
+    """CUDA's kernels fail on an empty batch, which torch's own layers never pass them."""
+    is_training = arguments[4]
+    if x.numel() or is_training:
+        return _operator(name)(x, *arguments)
+    _, *statistics = _operator(name)(x.new_zeros([size or 1 for size in x.shape]), *arguments)
+    return torch.empty_like(x), *statistics
+
+
 def _weights_options(arguments: tuple[Any, ...]) -> tuple[bool, ...]:
     """Whether multi-head attention gives its weights, and whether as the mean over the heads."""
     return (*arguments[10:12], True, True)[:2]
@@ -142,6 +152,7 @@ _WRAPPED_KERNELS: dict[str, Callable[..., Any]] = {
     LSTM_LAYER: _lstm_layer,
     _ATTENTION: _attention,
     _ATTENTION_BACKWARD: _attention_backward,
+    **{name: functools.partial(_batch_norm, name) for name in _BATCH_NORMS},
 }
 
 

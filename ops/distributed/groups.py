@@ -106,7 +106,9 @@ def exchange(
         result = x.new_empty(0)
     if comp_node:
         return result.to(comp_node)
-    return result if x is None or x.is_cpu == result.is_cpu else result.to(x.device)
+    # An empty tensor on the CPU stands for no input at all, and leaves the device to the sender.
+    has_place = x is not None or (inputs and not inputs[0].is_cpu)
+    return result.to(inputs[0].device) if has_place else result
 
 
 class GroupBarrier(OpDef):

@@ -12,6 +12,7 @@ import sparseloom as sl
 
 device = fake_device.stand_in_for_cuda()[1]
 sl.init()
+helpers.assert_collectives_as_on_the_cpu(device)
 helpers.assert_ranks_train_as_on_the_cpu(device)
 sl.shutdown()
 """

@@ -54,7 +54,7 @@ def test_it_trains_the_cpus_model_which_predicts_on_the_cpu(device, run, data, m
     for name in ("cpu", "cuda"):
         code, _, error = run(*flags(data, name), *more, "--device", name)
         assert code == 0, error
-    assert devices == [torch.device("cpu"), device]
+    assert list(dict.fromkeys(devices)) == [torch.device("cpu"), device]
     assert json.loads((data.parent / "cuda/metrics.json").read_text())["auc"] > 0.7
     (graph,) = data.parent.glob("cuda/export-*/graph.msgpack")
     assert b"cuda" not in graph.read_bytes()

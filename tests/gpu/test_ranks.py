@@ -7,11 +7,15 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import assert_close, assert_equal, assert_ranks_train_as_on_the_cpu
+from helpers import (
+    assert_close,
+    assert_collectives_as_on_the_cpu,
+    assert_equal,
+    assert_ranks_train_as_on_the_cpu,
+)
 from ranks import Ranks, run_on_ranks
 
 import sparseloom as sl
-from sparseloom.comm.collectives.modes import COLLECTIVES
 from sparseloom.comm.collectives.reduction import reduce_rows
 from sparseloom.comm.collectives.torch_transport import TorchTransport
 
@@ -29,24 +33,10 @@ def assert_exit_cleanly(ranks, chosen):
     assert list(map(ranks.output, chosen)) == [""] * len(chosen)
 
 
-def compare_collectives(width=6):
-    torch.manual_seed(sl.get_rank())
-    for name in COLLECTIVES:
-        values, results = torch.randn(6, width), []
-        for place in ("cpu", GPU):
-            x = values.to(place, copy=True).requires_grad_()
-            y = getattr(sl, name)(x)
-            assert y.device == x.device, name
-            (y * 3).sum().backward()
-            results.append([y.detach().cpu(), None if x.grad is None else x.grad.cpu()])
-        assert_equal(results[1][0], results[0][0])
-        assert_close(results[1][1], results[0][1])
-
-
 @pytest.mark.parametrize("backend", ["shm", "gloo"])
 def test_two_ranks_share_a_gpu_through_the_host(backend):
     with Ranks(2, backend) as ranks:
-        ranks.run(compare_collectives)
+        ranks.run(assert_collectives_as_on_the_cpu, GPU)
         ranks.run(assert_ranks_train_as_on_the_cpu, GPU)
         assert_exit_cleanly(ranks, [0, 1])
 
@@ -79,7 +69,7 @@ def train_under_ddp():
 def test_nccl_gives_the_bits_of_the_host(size):
     with nccl_ranks(size) as ranks:
         for width in (6, 50_001):
-            ranks.run(compare_collectives, width)
+            ranks.run(assert_collectives_as_on_the_cpu, GPU, width)
         ranks.run(pass_along_on_a_busy_stream)
         ranks.run(assert_ranks_train_as_on_the_cpu, GPU)
         ranks.run(train_under_ddp)

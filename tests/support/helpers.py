@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import sparseloom as sl
+from sparseloom.comm.collectives.modes import COLLECTIVES
 
 EXTREME_IDS = [-(2**63), -2, -1, 0, 2**63 - 1]
 OPTIMIZERS = {
@@ -101,6 +102,20 @@ def train(model, optimizers, batches, schedulers=()):
         model(batch).backward()
         for each in (*optimizers, *schedulers):
             each.step()
+
+
+def assert_collectives_as_on_the_cpu(device, width=6):
+    torch.manual_seed(sl.get_rank())
+    for name in COLLECTIVES:
+        values, results = torch.randn(6, width), []
+        for place in ("cpu", device):
+            x = values.to(place, copy=True).requires_grad_()
+            y = getattr(sl, name)(x)
+            assert y.device == x.device, name
+            (y * 3).sum().backward()
+            results.append([y.detach().cpu(), None if x.grad is None else x.grad.cpu()])
+        assert_equal(results[1][0], results[0][0])
+        assert_close(results[1][1], results[0][1])
 
 
 def assert_ranks_train_as_on_the_cpu(device):

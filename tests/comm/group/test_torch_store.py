@@ -85,3 +85,12 @@ def test_gloo_and_ddp_meet_through_it_after_a_data_loader(address, monkeypatch):
         for process in ranks:
             output, errors = process.communicate(timeout=120)
             assert (process.returncode, output) == (0, "6.0 1.5 None\n"), errors
+
+
+def test_after_leaving_only_nccls_monitor_gets_an_answer(address):
+    with members(address, 1) as (client,):
+        store = GroupStore(client)
+        client.leave(None)
+        assert not dist.PrefixStore("default_pg", store).check(["exception_dump"])
+        with pytest.raises(InvalidArgumentError, match="has left its group"):
+            store.check(["a"])
