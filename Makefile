@@ -13,7 +13,8 @@ OLDEST_PYTHON ?= python3.11
 NEWEST_PYTHON ?= python3.13
 UV := $(VERSIONS)/uv/bin/uv
 
-.PHONY: demo test test-quick test-harnesses torchrec lint bench test-gpu bench-gpu gpu-driver gpu-torch
+.PHONY: demo test test-quick test-harnesses torchrec lint bench bench-quality
+.PHONY: test-gpu bench-gpu gpu-driver gpu-torch
 .PHONY: test-versions test-oldest test-newest install-oldest install-newest
 
 demo: .venv/demo.stamp
@@ -71,6 +72,10 @@ lint: .venv/dev.stamp
 bench: torchrec .venv/addons.stamp .venv/peers.stamp
 	"$(BIN)/python" benchmarks/run.py $(ARGS)
 
+# DATA is a folder with the public files that benchmarks/quality.py names.
+bench-quality: .venv/quality.stamp
+	"$(BIN)/python" benchmarks/quality.py $(DATA)
+
 test-gpu: gpu-torch
 	"$(GPU_BIN)/pytest" -m gpu $(ARGS)
 
@@ -108,6 +113,10 @@ gpu-torch: .venv/gpu.stamp
 
 .venv/peers.stamp: .venv/dev.stamp
 	$(INSTALL) faiss-cpu rocksdict
+	touch $@
+
+.venv/quality.stamp: .venv/demo.stamp
+	$(INSTALL) catboost scikit-learn
 	touch $@
 
 # TorchRec's own requirements would bring the CUDA build of FBGEMM.

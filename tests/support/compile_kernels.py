@@ -20,6 +20,7 @@ import torch
 import sparseloom as sl
 from sparseloom.cli.columns.kernels.values import find_buckets
 from sparseloom.cli.reading.kernels.rows import split_rows
+from sparseloom.cli.trainer.regression.kernels.products import multiply
 from sparseloom.comm.collectives import reduction
 from sparseloom.comm.kernels import counters, rounds
 from sparseloom.core.native.arrays import address
@@ -43,7 +44,7 @@ def is_cached(kernel):
 
 def in_parallel():
     # The name of each holds a digest of its whole folder.
-    if all(map(is_cached, (merge_ranks, rounds.all_reduce, split_rows, find_buckets))):
+    if all(map(is_cached, (merge_ranks, rounds.all_reduce, split_rows, find_buckets, multiply))):
         return
     with ProcessPoolExecutor(2, multiprocessing.get_context("fork")) as pool:
         # The last two also use the kernels of the first two, which are ready by then.
