@@ -105,7 +105,7 @@ def forced_role(column: Evidence, given: GivenRole) -> ColumnRole:
             else ColumnRole(name, (PairsFeature(name),), reason)
         )
     if flag == "lists":
-        usual = " " if name.endswith(":token_seq") else None
+        usual = " " if name.lower().endswith(":token_seq") else None
         separator = column.list_separator or find_separator(text, usual) or LIST_SEPARATOR
         return ColumnRole(name, (ListFeature(name, separator),), reason)
     if flag == "times":

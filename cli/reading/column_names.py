@@ -13,7 +13,7 @@ LABEL = "label"
 CRITEO_NUMERIC = tuple(f"I{number}" for number in range(1, 14))
 CRITEO_CATEGORICAL = tuple(f"C{number}" for number in range(1, 27))
 CRITEO_WIDTH = 1 + len(CRITEO_NUMERIC) + len(CRITEO_CATEGORICAL)
-_TYPED = re.compile(r"(.+):(token|float|token_seq|float_seq)")
+_TYPED = re.compile(r"(.+):(token|float|token_seq|float_seq)", re.IGNORECASE)
 _ROLE_OF_TYPE = {"token": "categorical", "float": "numeric", "token_seq": "lists"}
 
 
@@ -26,7 +26,7 @@ class GivenRole(NamedTuple):
 
 def role_in_name(name: str) -> GivenRole | None:
     """That of a typed name, such as RecBole's `user_id:token`."""
-    found = _TYPED.fullmatch(name)
+    found = _TYPED.fullmatch(name.lower())
     return found and GivenRole(_ROLE_OF_TYPE.get(found[2], "drop"), f"of type {found[2]}")
 
 

@@ -51,7 +51,7 @@ def test_names_that_do_not_fit_are_refused(tmp_path, content, message):
 
 
 def test_a_type_gives_the_role_and_flags_take_either_name(tmp_path):
-    header = "who:token\tzip:float\tgenres:token_seq\tw:float_seq\tx:float\tv:token\ty:float\n"
+    header = "WHO:TOKEN\tzip:float\tgenres:token_seq\tw:float_seq\tx:float\tv:token\ty:float\n"
     rows = "".join(f"{n % 7}\t0{n % 3}\ta,b c{n % 2}\t1 2\t{n}\tv\t{n % 2}\n" for n in range(40))
     overrides = {"categorical": ["x"], "drop": ["v:token"]}
     roles = prepared(tmp_path, header + rows, "Y", overrides=overrides).roles
