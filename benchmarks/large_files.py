@@ -14,10 +14,13 @@ SIZES = (1_000_000, 10_000_000)
 
 
 def train(data: Path, out: Path) -> tuple[float, int]:
-    """Seconds from start to exit, and the peak of resident bytes."""
-    command = [sys.executable, "-m", "sparseloom", "train", data, "--format=criteo", "--epochs=1"]
-    started = time.perf_counter()
-    process = subprocess.Popen([*command, "--out", out], stdout=subprocess.DEVNULL)
+    return measured("train", data, "--format=criteo", "--epochs=1", "--out", out)
+
+
+def measured(*arguments: str | Path) -> tuple[float, int]:
+    """A command's seconds from start to exit, and the peak of its resident bytes."""
+    command, started = [sys.executable, "-m", "sparseloom", *arguments], time.perf_counter()
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     assert status == 0
     return time.perf_counter() - started, 1024 * usage.ru_maxrss

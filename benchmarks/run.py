@@ -32,6 +32,7 @@ BENCHMARKS = (
     "disk",
     "reader",
     "large_files",
+    "file_formats",
     "startup",
 )
 # We ask for huge pages and keep our memory. With these, the peers' allocators do so too.
