@@ -143,7 +143,7 @@ class LabelCensus:
     def _bad_row(self, table: TextTable, row: int) -> BadRow:
         found = f"{self.rule.column} is {table.columns[self.rule.column][row].as_py()[:40]!r}"
         if self.rule.is_numeric:
-            cause = f"--regression needs finite numbers, but {found}"
+            cause = f"--regression needs numbers below {_LARGEST:g}, but {found}"
         elif self.rule.threshold is None:
             cause = f"{found}, which is neither yes nor no (see --positive and --threshold)"
         else:

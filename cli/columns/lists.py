@@ -18,12 +18,12 @@ _BRACKETED = r"(?s)^\[.*\]$"
 # PostgreSQL's arrays, and Python's sets and tuples.
 _ENCLOSED = r"(?s)^(\[.*\]|\{.*\}|\([^()]*\))$"
 # These hardly occur in other text. \x02 is Hive's.
-_SURE_MARKS = (LIST_SEPARATOR, "^", "\x02")
+SURE_MARKS = (LIST_SEPARATOR, "^", "\x02")
 # These also occur in names, so in order of preference.
 _LIKELY_MARKS = (";", ",", "\t", " ")
 # These are parts of single values as a rule, so only for a column that is known to hold lists.
 _OTHER_MARKS = ("#", "/", "~", "&", "+", ":", "_", "-")
-MARKS = (*_SURE_MARKS, *_LIKELY_MARKS, *_OTHER_MARKS)
+MARKS = (*SURE_MARKS, *_LIKELY_MARKS, *_OTHER_MARKS)
 _MIN_LIST_SHARE = 0.01
 _MOST_ROWS_TRIED = 20_000
 _STEP_OF_LEVEL = np.int64(0x1E3779B97F4A7C15)
@@ -98,9 +98,9 @@ def find_separator(text: pa.Array, usual: str | None = None) -> str | None:
 
 
 def _sure_separator(text: pa.Array, least: float) -> str | None:
-    counts = _holding(text, _SURE_MARKS)
+    counts = _holding(text, SURE_MARKS)
     counts[0] += _count(text, _BRACKETED)
-    return _SURE_MARKS[int(np.argmax(counts))] if max(counts) > least else None
+    return SURE_MARKS[int(np.argmax(counts))] if max(counts) > least else None
 
 
 def _likely_separator(text: pa.Array, marks: Sequence[str], least: float = 0) -> str | None:

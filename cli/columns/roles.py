@@ -109,7 +109,12 @@ def forced_role(column: Evidence, given: GivenRole) -> ColumnRole:
         separator = column.list_separator or find_separator(text, usual) or LIST_SEPARATOR
         return ColumnRole(name, (ListFeature(name, separator),), reason)
     if flag == "times":
-        return _time_role(column, reason)
+        if (role := time_role(column, reason)) is None:
+            example = text[int((~is_missing(text)).argmax())].as_py()[:40]
+            raise InvalidArgumentError(
+                f"{name!r} holds no date or time, only text like {example!r}"
+            )
+        return role
     numbers = parse_numbers(text)
     if numbers.unreadable.any() and np.isnan(numbers.values).all():
         example = text[int(numbers.unreadable.argmax())].as_py()
@@ -165,14 +170,12 @@ def holds_times(name: str, text: pa.Array) -> bool:
     return len(spellings) > 0 and bool(is_time.mean() >= 1 - _MAX_STRAY_SHARE)
 
 
-def _time_role(column: Evidence, reason: str) -> ColumnRole:
+def time_role(column: Evidence, reason: str) -> ColumnRole | None:
+    """None if no value is a time."""
     name, times = column.name, parse_times(column.text)
     moments = times.part("time")
     if np.isnan(moments).all():
-        example = column.text[int(times.unreadable.argmax())].as_py()
-        raise InvalidArgumentError(
-            f"{name!r} holds no date or time, only text like {example[:40]!r}"
-        )
+        return None
     if len(np.unique(moments)) == 1:
         return ColumnRole(name, (), _CONSTANT)
     edges = bucket_edges(moments)

@@ -89,10 +89,10 @@ class RowSample:
     def text(self, column: str) -> pa.Array:
         return pa.concat_arrays([part.table.columns[column] for part in self.parts])
 
-    def rewrite(self, column: str, respell: Callable[[TextTable], pa.Array]) -> None:
+    def rewrite(self, column: str, respell: Callable[[TextTable, str], pa.Array]) -> None:
         """Replaces a column. `respell` gets the rows of one file at a time."""
         for part in self.parts:
-            part.table.columns[column] = respell(part.table)
+            part.table.columns[column] = respell(part.table, column)
 
     def kinds(self) -> Kinds:
         return np.concatenate([part.kinds for part in self.parts])

@@ -115,7 +115,9 @@ def _from_numbers(numbers: Values) -> Values:
     for scale, century in ((1e4, 2e13), (1e6, 0), (1e4, 0), (1e2, 0), (1, 0)):
         digits = numbers * scale + century
         is_meant = (digits >= 1.9e13) & (digits < 2.1e13) & (numbers == np.floor(numbers))
-        is_meant &= (numbers >= 1e7) & ((numbers < 1e8) | (century == 0))
+        # Not the hours of 2019 and 2020, which look like dates.
+        is_short = (numbers < 1e8) & ((numbers < 1.9e7) | (numbers >= 2.1e7))
+        is_meant &= (numbers >= 1e7) & (is_short | (century == 0))
         whole: Words = np.where(is_meant, digits, 0).astype(np.int64)
         found = _seconds(whole // 10**10, *(whole // 10**n % 100 for n in (8, 6, 4, 2, 0)))
         is_valid = is_meant & ~np.isnan(found)

@@ -1,5 +1,6 @@
 """The `predict` command: one prediction for each row of some files, in order."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -7,17 +8,16 @@ import torch
 
 from ... import Table
 from ...core.errors import InvalidArgumentError
-from ...core.native.arrays import Words
-from ..columns.features import AnyTimeFeature, Feature, NumericFeature, StrayWords, encode
+from ..columns.features import AnyTimeFeature, NumericFeature, StrayWords, encode
 from ..columns.inputs import Inputs
 from ..data.match_columns import open_like_training_data
 from ..data.schema import Schema
 from ..files import check_writable, is_stream, scratch_folder
 from ..reading.options import ReadOptions
 from ..reading.streams import files_in
-from ..reading.text_table import Mask, refuse
+from ..reading.text_table import refuse
 from ..terminal import note
-from ..trainer.model_folder import is_model_file, load_trained, weight_tables
+from ..trainer.model_folder import is_model_file, knowledge_of, load_trained, weight_tables
 from ..trainer.models import score
 from ..trainer.prediction_files import prediction_writer
 
@@ -35,16 +35,13 @@ def predict_files(
         _check_output(output, folder, paths)
     model, schema = load_trained(folder)
     trained = [model.tables[name] for name in weight_tables(schema)]
-
-    def is_known(feature: Feature, ids: Words) -> Mask:
-        return trained[schema.features.index(feature)].contains(ids).numpy()
-
+    is_known = knowledge_of(model, schema)
     strays, unknown, rows = StrayWords(), _UnknownColumns(trained, schema), 0
     is_numeric = schema.label.is_numeric
     with scratch_folder() as scratch:
         files, kept = open_like_training_data(paths, schema, keep, options, scratch, is_known)
         name = "prediction" if is_numeric else "probability"
-        with prediction_writer(output, files, kept, name) as writer:
+        with prediction_writer(output, files, kept, name, _digits(schema)) as writer:
             for file in files:
                 # It takes two columns to tell a repeated header from a row.
                 for _, table in file.scan({*kept, *schema.used, *file.columns[:2]}, refuse):
@@ -55,6 +52,12 @@ def predict_files(
                     rows += len(table)
     for text in (*strays.notes(rows), *unknown.notes()):
         note(text)
+
+
+def _digits(schema: Schema) -> int:
+    """Those of a float32, and for a regression also those that all its labels share."""
+    mean, unit = schema.label_scale or (0, 1)
+    return min(7 + int(math.log10(max(abs(mean) / unit, 1))), 17)
 
 
 class _UnknownColumns:

@@ -1,6 +1,6 @@
 """Gives each column its role: from a flag, an earlier model, the file's format, or its values."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import msgspec
@@ -17,6 +17,7 @@ from ..columns.roles import (
     forced_role,
     holds_times,
     infer_role,
+    time_role,
 )
 from ..columns.sample import RowSample
 from ..reading.column_names import CRITEO_NUMERIC, GivenRole, names_in, role_in_name
@@ -125,9 +126,10 @@ def assign_roles(
             separator,
             name == split_by,
         )
-        given = given or (GivenRole("times", "times") if name in times else None)
+        if given is None and times.get(name) and (role := time_role(column, "times")):
+            return role
         if given is None:
-            return infer_role(column, only_bars=request.resumes_version_1)
+            return infer_role(column, only_bars=request.resumes_version_1 or name in times)
         role = forced_role(column, given)
         if name in plan.histories:
             shared = msgspec.structs.replace(role.features[0], history_of=plan.histories[name])
@@ -143,8 +145,8 @@ def _has_own_lists(file: AnyFile, name: str) -> bool:
 
 def _settle_times(
     files: Sequence[AnyFile], plan: Plan, sample: RowSample, request: Request, notify: Notify
-) -> list[str]:
-    """The columns of times. One that is only inferred is read as text if its order is in doubt."""
+) -> dict[str, bool]:
+    """The columns of times, and whether each can be read. Only an inferred one may be in doubt."""
     kept = columns_of_times([feature for each in plan.kept.values() for feature in each])
     needed = list(dict.fromkeys([*plan.columns_with("times"), *kept]))
     free = [name for name in files[0].names if name not in plan.given | plan.kept]
@@ -155,14 +157,14 @@ def _settle_times(
     remembered = request.earlier.date_orders if request.earlier else {}
     doubts = settle_dates(files, unsettled, request.options.date_order, remembered)
     require_dates({name: doubt for name, doubt in doubts.items() if name in needed})
-    by_origin: Mapping[str, AnyFile] = {file.origin: file for file in files}
+    by_origin = {file.origin: file for file in files}
+
+    def respell(table: TextTable, name: str) -> pa.Array:
+        return with_day_first(table, name, by_origin[table.origin].date_orders[name])
+
     for name in unsettled:
         if name in doubts:
             notify(f"{doubts[name]}. Until then it is read as text, without hour or weekday")
-            continue
-
-        def respell(table: TextTable, name: str = name) -> pa.Array:
-            return with_day_first(table, name, by_origin[table.origin].date_orders[name])
-
-        sample.rewrite(name, respell)
-    return [name for name in (*needed, *found) if name not in doubts]
+        else:
+            sample.rewrite(name, respell)
+    return {name: name not in doubts for name in (*needed, *found)}

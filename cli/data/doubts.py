@@ -1,7 +1,7 @@
 """Notes on what looks wrong in the training data, though it can be read."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -34,6 +34,17 @@ def note_repeated_files(
         notify(
             f"{leaking[0].name} is named twice, so its rows are both trained on and held out, and "
             "the scores will be too good"
+        )
+
+
+def note_learnt_files(
+    files: Sequence[AnyFile], signatures: Collection[int], notify: Notify
+) -> None:
+    if known := next((file for file in files if file.signature() in signatures), None):
+        notify(
+            f"{known.name} begins like a file that the earlier model has learnt from. If held-out "
+            "rows were among those, the scores will be too good; give new rows with --valid or "
+            "--split-at"
         )
 
 

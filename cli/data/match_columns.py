@@ -10,7 +10,7 @@ from ...core.errors import InvalidArgumentError
 from ..choices import FileFormat
 from ..columns.features import ListFeature, columns_of_numbers, columns_of_times
 from ..columns.labels import POSITIVE, UNREADABLE, Kinds, LabelRule
-from ..reading.column_names import find, is_positional, names_in
+from ..reading.column_names import find, is_positional, names_in, plain
 from ..reading.formats.delimited import DelimitedFile
 from ..reading.formats.sparse_rows import SparseFile
 from ..reading.opening import AnyFile, open_files
@@ -45,9 +45,8 @@ def open_like_training_data(
         file.adopt_names(list(dict.fromkeys([*used, *kept])))
         file.require_readable({*used, *kept})
         # A model of version 1 reads its lists as it always has, unless the flag says otherwise.
-        settle_lists(
-            file, schema.features, options.list_separator, is_known if schema.version > 1 else None
-        )
+        known = is_known if schema.version > 1 else None
+        settle_lists(file, schema.features, options.list_separator, known, note)
         own_commas = [name for name, (own, _) in file.list_separators.items() if own == ","]
         file.take_as_lists([*commas, *own_commas], options.decimal)
         take_marks(file, schema, options)
@@ -108,6 +107,18 @@ def _fit_optional_columns(file: AnyFile, schema: Schema) -> None:
     elif file.optional_columns() and 0 < len(lacking) < len(schema.used):
         file.fit_to(lacking)
         note(f"no row of {file.name} has {listing(lacking)}; read as missing")
+    elif folders := [name for name in lacking if name in schema.partitions]:
+        file.constants |= dict.fromkeys(folders, "")
+        note(
+            f"{file.name} has no {listing(folders)}, which the model learnt from folders named "
+            f"like {folders[0]}=...; read as missing"
+        )
+    for name in schema.used if file.optional_columns() else ():
+        alike = [
+            key for key in file.columns if plain(key) == plain(name) and key not in schema.columns
+        ]
+        if alike and name in file.columns:
+            note(f"{file.name} has the keys {name!r} and {alike[0]!r}; only the first is read")
 
 
 def _take_given_names(file: AnyFile, schema: Schema, options: ReadOptions) -> None:

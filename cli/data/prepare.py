@@ -30,6 +30,8 @@ from .spellings import settle_lists
 from .splits import split_in_time
 from .survey import BadRows, Survey
 
+_MOST_NOTES, _MOST_SIGNATURES = 3, 256
+
 
 @dataclass(frozen=True)
 class Prepared:
@@ -54,6 +56,8 @@ def prepare(
     group = request.group and first.resolve(request.group)
     _check_columns(all_files, plan, label, request)
     doubts.note_repeated_files(files, valid_files, notify)
+    if earlier is not None and request.split_at is None:
+        doubts.note_learnt_files(valid_files or files, earlier.signatures, notify)
 
     split = None
     if request.split_by is not None:
@@ -80,10 +84,10 @@ def prepare(
     roles = assign_roles(all_files, plan, sample, is_labelled, labels, request, notify)
     features = features_of(roles, surveys[0].census.source)
     _require_settled(all_files, columns_of_numbers(features))
+    if not request.resumes_version_1:
+        _settle_all_lists(all_files, features, sample, request, notify)
     doubts.note_doubtful_columns(roles, sample, notify)
     doubts.note_absent_columns(valid_files, features, notify)
-    if not request.resumes_version_1:
-        _settle_all_lists(all_files, features, sample, request)
     trained = surveys[0].totals()[TRAIN, :labelled]
     dataset = Dataset(
         tuple(all_files),
@@ -98,7 +102,7 @@ def prepare(
         split,
         group,
     )
-    return Prepared(dataset, _schema_of(dataset, roles, request), roles, bad_rows.count)
+    return Prepared(dataset, _schema_of(dataset, files, roles, request), roles, bad_rows.count)
 
 
 def _open_all(request: Request, scratch: Path) -> tuple[list[AnyFile], list[AnyFile], LabelRule]:
@@ -171,19 +175,33 @@ def _labels_of(
 
 
 def _settle_all_lists(
-    files: Sequence[AnyFile], features: Sequence[Feature], sample: RowSample, request: Request
+    files: Sequence[AnyFile],
+    features: Sequence[Feature],
+    sample: RowSample,
+    request: Request,
+    notify: Notify,
 ) -> None:
+    """Items are known from the earlier model, or else from the sample, which then follows suit."""
+    lists = [each for each in features if isinstance(each, ListFeature)]
     items = {
-        each.column: list_ids(sample.text(each.column), separator=each.separator).flatten().unique()
-        for each in features
-        if isinstance(each, ListFeature)
+        each: list_ids(sample.text(each.column), separator=each.separator).flatten().unique()
+        for each in lists
+        if request.earlier is None or each not in request.earlier.features
     }
 
     def is_known(feature: ListFeature, ids: Words) -> Mask:
-        return np.isin(ids, items[feature.column].to_numpy())
+        if request.earlier_knows is not None and feature not in items:
+            return request.earlier_knows(feature, ids)
+        return np.isin(ids, items[feature].to_numpy())
 
+    notes: list[str] = []
     for file in files:
-        settle_lists(file, features, request.options.list_separator, is_known)
+        settle_lists(file, features, request.options.list_separator, is_known, notes.append)
+    for note in notes[:_MOST_NOTES]:
+        notify(note)
+    by_origin = {file.origin: file for file in files}
+    for name in (each.column for each in lists):
+        sample.rewrite(name, lambda table, own: by_origin[table.origin].list_text(table, own))
 
 
 def _try_features(sample: RowSample, features: Sequence[Feature], notify: Notify) -> int:
@@ -198,8 +216,12 @@ def _try_features(sample: RowSample, features: Sequence[Feature], notify: Notify
     return size // rows + 4
 
 
-def _schema_of(dataset: Dataset, roles: Sequence[ColumnRole], request: Request) -> Schema:
-    first, options, earlier = dataset.files[0], request.options, request.earlier
+def _schema_of(
+    dataset: Dataset, files: Sequence[AnyFile], roles: Sequence[ColumnRole], request: Request
+) -> Schema:
+    first, options, earlier = files[0], request.options, request.earlier
+    signatures = [file.signature() for file in files[-_MOST_SIGNATURES:]]
+    signatures += earlier.signatures if earlier else ()
     dropped = [x.column for x in roles if not x.features and x.reason in (ASKED, AS_BEFORE)]
     orders = {name: order for name, order in first.date_orders.items() if order is not None}
     return Schema(
@@ -213,6 +235,8 @@ def _schema_of(dataset: Dataset, roles: Sequence[ColumnRole], request: Request) 
         # A column that must not be used stays out, even after a day on which it was absent.
         dropped=tuple(dict.fromkeys([*dropped, *_still_dropped(earlier, first)])),
         label_scale=dataset.label_scale,
+        partitions=tuple(first.constants),
+        signatures=tuple(dict.fromkeys(signatures))[:_MOST_SIGNATURES],
     )
 
 

@@ -9,6 +9,7 @@ from ..columns.labels import LabelRule
 from ..columns.roles import RoleOverrides
 from ..reading.options import ReadOptions
 from .schema import Schema
+from .spellings import IsKnown
 
 
 class NoLabelError(InvalidArgumentError):
@@ -32,5 +33,6 @@ class Request:
     group: str | None = None
     earlier: Schema | None = None
     """That of the model to start from."""
+    earlier_knows: IsKnown | None = None
     resumes_version_1: bool = False
     """Such a run must find the roles that it began with, so nothing newer is inferred."""

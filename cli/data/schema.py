@@ -25,6 +25,9 @@ class Schema:
     date_orders: dict[str, DateOrder] = field(default_factory=dict)
     dropped: tuple[str, ...] = ()
     label_scale: LabelScale | None = None
+    partitions: tuple[str, ...] = ()
+    signatures: tuple[int, ...] = ()
+    """Of the files that it has learnt from, the newest first."""
 
     @property
     def used(self) -> list[str]:

@@ -87,6 +87,10 @@ class File(msgspec.Struct, kw_only=True, tag=True):
         }
         return replace(table, columns=table.columns | constants)
 
+    def signature(self) -> int:
+        """A checksum that the file keeps when it is moved, and if it is text, when it grows."""
+        raise NotImplementedError
+
     def given_role(self, name: str) -> GivenRole | None:
         """The role that the file itself gives a column."""
         if name in (self.columns[position] for position in self.lists):
@@ -114,8 +118,12 @@ class File(msgspec.Struct, kw_only=True, tag=True):
         for name in self.date_orders.keys() & columns.keys():
             columns[name] = with_day_first(table, name, self.date_orders[name])
         for name in self.list_separators.keys() & columns.keys():
-            columns[name] = pc.replace_substring(columns[name], *self.list_separators[name])
+            columns[name] = self.list_text(table, name)
         return replace(table, columns=columns)
+
+    def list_text(self, table: TextTable, column: str) -> pa.Array:
+        text, separators = table.columns[column], self.list_separators.get(column)
+        return text if separators is None else pc.replace_substring(text, *separators)
 
     def decimal_marks(self) -> dict[str, str]:
         return {self.columns[position]: mark for position, mark in self.marks.settled.items()}
@@ -131,7 +139,8 @@ class File(msgspec.Struct, kw_only=True, tag=True):
             if self.columns[position] in numeric:
                 raise InvalidArgumentError(
                     f"{example} in {self.columns[position]!r} may have a decimal mark or group "
-                    "thousands, and no other value tells; pass --decimal point or --decimal comma"
+                    "thousands, and no other value tells; pass --decimal point or --decimal comma, "
+                    "or --lists if they are lists"
                 )
 
     def require_readable(self, wanted: Collection[str]) -> None:

@@ -10,7 +10,7 @@ from .file import EmptyFileError
 from .formats.delimited import DelimitedFile, open_delimited
 from .formats.json_lines import JsonLinesFile, is_json_lines, open_json_lines
 from .formats.parquet import SIGNATURE, ParquetFile, open_parquet
-from .formats.sparse_rows import SparseFile, open_sparse, sparse_format
+from .formats.sparse_rows import ANY_INDEX, SparseFile, open_sparse, sparse_format
 from .formats.text_file import Head, read_head
 from .formats.unread import refuse_lookalike
 from .options import ReadOptions
@@ -113,8 +113,9 @@ def _format_of(head: Head, expected: Collection[str], options: ReadOptions) -> F
         return FileFormat.CSV
     habits = options.habits
     if habits.file_format.is_sparse:
-        return habits.file_format
+        return sparse_format(text) or habits.file_format
     if habits.separator is not None or not options.is_for_training:
         return FileFormat.CSV
     refuse_lookalike(text)
-    return sparse_format(text) or FileFormat.CSV
+    # With no label named, nothing else could be meant, so indices may also be words.
+    return (sparse_format(text) if expected else sparse_format(text, ANY_INDEX)) or FileFormat.CSV

@@ -1,5 +1,7 @@
 """How dates and times are spelt, and which of 01/02/2024 is the day."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -39,10 +41,14 @@ SPELLINGS = tuple(
         r"(?P<year>\d{4})(?P<month>\d\d)(?P<day>\d\d)[t _]"
         rf"(?P<hour>\d\d):?(?P<minute>\d\d):?(?P<second>\d\d(?:\.\d+)?)?{_ZONE}",
         f"{_CLOCK}{_ZONE}",
+        r"(?P<year>(?:19|20)\d\d)-(?P<month>\d\d)",
     )
 )
 
-_THREE_NUMBERS = r"^(?P<a>\d\d?)(?P<mark>[-/.])(?P<b>\d\d?)[-/.](?P<c>\d{4}|\d\d)(?P<rest>\D.*)?$"
+_THREE_NUMBERS = (
+    r"(?i)^(?P<a>\d\d?)(?P<mark>[-/.])(?P<b>\d\d?)[-/.](?P<c>\d{4}|\d\d)"
+    f"(?P<rest>{re.sub(r'P<[a-z_]+>', ':', _THEN_CLOCK)})$"
+)
 FORMS = {
     DateOrder.DMY: "day/month/year",
     DateOrder.MDY: "month/day/year",
@@ -82,6 +88,18 @@ class OrderEvidence:
             row = int(rows[depends.argmax()])
             self.example = f"{table.place(row)}: {text[row].as_py()!r}"
 
+    @classmethod
+    def joined(cls, parts: Sequence["OrderEvidence"]) -> "OrderEvidence":
+        firsts, lasts = zip(*(each.outer_numbers for each in parts), strict=True)
+        return cls(
+            any(each.has_values for each in parts),
+            any(each.has_dates for each in parts),
+            frozenset.intersection(*(each.possible for each in parts)),
+            next(filter(None, (each.example for each in parts)), None),
+            all(each.has_only_dots for each in parts),
+            (frozenset.union(*firsts), frozenset.union(*lasts)),
+        )
+
     @property
     def orders(self) -> frozenset[DateOrder]:
         """Those that remain, less the ones that no one would have meant."""
@@ -91,7 +109,7 @@ class OrderEvidence:
         if self.has_only_dots and DateOrder.DMY in orders:
             orders -= {DateOrder.MDY}
         # Days vary more than years do.
-        if len(orders) > 1 and len(lasts) <= len(firsts):
+        if len(orders) > 1 and len(lasts) < len(firsts):
             orders -= {DateOrder.YMD}
         return orders
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import closing
+from itertools import chain
 
 import torch
 import torch.nn.functional as F
@@ -71,17 +72,21 @@ def _outputs(model: Model, inputs: Inputs) -> tuple[torch.Tensor, torch.Tensor]:
 
 def _find_blend(outputs: Iterable[Outputs], dataset: Dataset) -> dict[str, float]:
     """The share is the posterior mean, which depends less on luck than the best one does."""
-    is_numeric = dataset.label.is_numeric
-    loss = F.mse_loss if is_numeric else F.binary_cross_entropy_with_logits
-    losses = torch.zeros_like(_SHARES)
+    scale, rows = dataset.label_scale, dataset.rows(VALID)
+    loss = F.binary_cross_entropy_with_logits if scale is None else F.mse_loss
+    mean = torch.tensor(dataset.positive_share).logit() if scale is None else 0
+    totals = torch.zeros(len(_SHARES) + 1, dtype=torch.float64)
     for piece in outputs:
         linear, network, labels = (each.double() for each in piece)
-        for number, share in enumerate(_SHARES):
-            losses[number] += loss(torch.lerp(linear, network, share), labels, reduction="sum")
-    losses = all_reduce_sum(losses)
-    nats = dataset.rows(VALID) / 2 * losses.clamp(min=1e-30).log() if is_numeric else losses
+        blends = (torch.lerp(linear, network, share) for share in _SHARES)
+        for number, blend in enumerate(chain(blends, [torch.zeros_like(labels) + mean])):
+            totals[number] += loss(blend, labels, reduction="sum")
+    totals = all_reduce_sum(totals)
+    losses, of_the_mean, alone = totals[:-1], totals[-1], float(totals[_STEPS_TO_NETWORK])
+    nats = losses if scale is None else rows / 2 * losses.clamp(min=1e-30).log()
+    # Beyond a network that has learnt nothing, the blend would only turn the regression round.
+    nats = nats.masked_fill((_SHARES > 1) & (alone >= of_the_mean), torch.inf)
     share = float((torch.softmax(-nats - _DOUBT_OF_NETWORK * _SHARES, 0) * _SHARES).sum())
-    alone = float(losses[_STEPS_TO_NETWORK]) / dataset.rows(VALID)
-    unit = dataset.label_scale.unit if dataset.label_scale else None
+    own_loss = alone / rows if scale is None else scale.unit * (alone / rows) ** 0.5
     # Rounded, or the order in which the losses were added would show in the model.
-    return {"network_share": round(share, 2), "network_loss": unit * alone**0.5 if unit else alone}
+    return {"network_share": round(share, 2), "network_loss": own_loss}

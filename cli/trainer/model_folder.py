@@ -25,6 +25,7 @@ from ..choices import ModelName
 from ..columns.features import encode
 from ..columns.inputs import Inputs
 from ..data.schema import FORMAT_VERSION, Schema
+from ..data.spellings import IsKnown
 from ..files import check_writable, write_json
 from ..reading.text_table import TextTable
 from .loop import Fit
@@ -50,7 +51,6 @@ class _Stored(msgspec.Struct):
     export: Annotated[str, msgspec.Meta(pattern=r"\Aexport-[0-9a-f]{16}\Z")]
     state: Annotated[str, msgspec.Meta(pattern=r"\Astate-[0-9a-f]{16}\Z")] | None = None
     divisor: Annotated[int, msgspec.Meta(gt=0)] | None = None
-    has_regression: bool = False
 
 
 def check_output_folder(folder: Path, other_files: Collection[str]) -> None:
@@ -76,7 +76,7 @@ def is_model_file(folder: Path, path: Path) -> bool:
 def save_model(folder: Path, fit: Fit, schema: Schema, final_checkpoint: Path) -> None:
     model, suffix = fit.model, secrets.token_hex(8)
     export_name, state = f"export-{suffix}", f"state-{suffix}"
-    stored = _Stored(model.name, export_name, state, fit.divisor, fit.has_regression)
+    stored = _Stored(model.name, export_name, state, fit.divisor)
     description = {
         **msgspec.to_builtins(_Header("sparseloom-trainer-model", FORMAT_VERSION)),
         **msgspec.to_builtins(stored),
@@ -104,8 +104,7 @@ def read_earlier_model(folder: Path) -> tuple[EarlierModel, Schema]:
             "whole folder"
         )
     export = folder.absolute() / stored.export
-    facts = stored.model, schema.features, export, state, stored.divisor, stored.has_regression
-    return EarlierModel(*facts), schema
+    return EarlierModel(stored.model, schema.features, export, state, stored.divisor), schema
 
 
 def export_folder(folder: Path) -> Path:
@@ -125,6 +124,11 @@ def load_trained(folder: Path) -> tuple[ExportedModel, Schema]:
             "of its export"
         )
     return model, schema
+
+
+def knowledge_of(model: ExportedModel, schema: Schema) -> IsKnown:
+    tables = dict(zip(schema.features, weight_tables(schema), strict=True))
+    return lambda feature, ids: model.tables[tables[feature]].contains(ids).numpy()
 
 
 def weight_tables(schema: Schema) -> list[str]:

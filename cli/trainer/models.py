@@ -69,6 +69,7 @@ class Model(nn.Module):
         super().__init__()
         names = list(map(table_name, range(features)))
         self.name, self.dim, self.crossed, self.gain = name, DIM, crossed, 1.0
+        self.label_scale: LabelScale | None = None
         # A long list's sum would outweigh the other features, and its mean would be near zero.
         mode = "sqrtn" if has_lists else "sum"
         self.weights = EmbeddingCollection(names, 1, mode=mode, init="zeros")
@@ -113,22 +114,25 @@ class Model(nn.Module):
         outputs: torch.Tensor = linear + (
             interaction if self.gain == 1 else self.gain * interaction
         )
-        return outputs
+        if self.label_scale is None:
+            return outputs
+        # In float32, a label such as a timestamp would lose all that was predicted.
+        return self.label_scale.mean + self.label_scale.unit * outputs.double()
 
     @torch.no_grad()
     def blend(self, network_share: float, scale: LabelScale | None) -> None:
         """Becomes the model to serve: both parts in one, and a numeric label in its own unit."""
-        (mean, unit), regression = scale or (0.0, 1.0), self.regression
-        self.gain, self.regression = unit * network_share, None
-        self.bias.copy_(mean + self.gain * self.bias.double())
+        regression, self.regression = self.regression, None
+        self.gain, self.label_scale = network_share, scale
+        self.bias.mul_(self.gain)
         for table in self.weights.tables.values() if self.gain != 1 else ():
             for ids, rows in table.chunks(ROWS_AT_ONCE):
                 table.put(ids, self.gain * rows)
         if regression is not None:
-            self.bias.add_((unit - self.gain) * regression.bias)
+            self.bias.add_((1 - self.gain) * regression.bias)
             for name, table in self.weights.tables.items():
                 for ids, rows in regression.estimates.tables[name].chunks(ROWS_AT_ONCE):
-                    table.put(ids, table.lookup(ids) + (unit - self.gain) * rows[:, :1])
+                    table.put(ids, table.lookup(ids) + (1 - self.gain) * rows[:, :1])
 
     def table_sizes(self) -> list[TableSize]:
         """Each feature's count of ids, and its memory. Shared vectors count once."""
@@ -151,9 +155,9 @@ def _items_of(feature: Feature) -> Feature:
 def score(model: nn.Module, inputs: Inputs, device: torch.device | str = "cpu") -> torch.Tensor:
     """Switch a model or its export to evaluation mode, and return any number of rows' outputs."""
     model.eval()
-    logits = torch.empty(len(inputs))
+    outputs = [torch.empty(0)]
     for start in range(0, len(inputs), SCORING_BATCH_SIZE):
         rows = slice(start, start + SCORING_BATCH_SIZE)
         ids, numbers = inputs[rows].tensors()
-        logits[rows] = model(ids, numbers.to(device))
-    return logits
+        outputs.append(model(ids, numbers.to(device)).cpu())
+    return torch.cat(outputs)

@@ -39,15 +39,15 @@ _RESTORED = (
 class CsvWriter:
     """Writes nothing before the first rows are ready, so that an early error leaves no output."""
 
-    def __init__(self, stream: IO[str], kept: Sequence[str], name: str) -> None:
-        self._stream, self._kept = stream, kept
+    def __init__(self, stream: IO[str], kept: Sequence[str], name: str, digits: int = 7) -> None:
+        self._stream, self._kept, self._digits = stream, kept, digits
         self._writer = csv.writer(stream, lineterminator="\n")
         # An iterator, so that it is written only once.
         self._header = iter([[*escape_formulas(pa.array(kept, pa.large_string())), name]])
 
     def write(self, table: TextTable, predictions: NDArray[np.float64]) -> None:
         columns = [escape_formulas(table.columns[name]) for name in self._kept]
-        numbers = (f"{prediction:.7g}" for prediction in predictions.tolist())
+        numbers = (f"{prediction:.{self._digits}g}" for prediction in predictions.tolist())
         self._writer.writerows(chain(self._header, zip(*columns, numbers, strict=True)))
 
     def finish(self) -> None:
@@ -71,7 +71,7 @@ class ParquetWriter:
 
 @contextmanager
 def prediction_writer(
-    output: Path | None, files: Sequence[AnyFile], kept: Sequence[str], name: str
+    output: Path | None, files: Sequence[AnyFile], kept: Sequence[str], name: str, digits: int
 ) -> Iterator[CsvWriter | ParquetWriter]:
     """`name` is that of the predictions' column. No `output` means standard output."""
     if name in kept:
@@ -79,7 +79,7 @@ def prediction_writer(
     if output is None:
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(encoding="utf-8")
-        yield (writer := CsvWriter(sys.stdout, kept, name))
+        yield (writer := CsvWriter(sys.stdout, kept, name, digits))
         writer.finish()
         return
     with appended_stream(output) if is_stream(output) else atomic_file(output) as file:
@@ -89,7 +89,7 @@ def prediction_writer(
             return
         text = io.TextIOWrapper(file, encoding="utf-8", newline="")
         try:
-            yield (writer := CsvWriter(text, kept, name))
+            yield (writer := CsvWriter(text, kept, name, digits))
             writer.finish()
         finally:
             text.detach()

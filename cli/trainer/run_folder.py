@@ -256,7 +256,7 @@ def _refuse_change(change: str | None, subject: str, folder: Path) -> None:
     if change:
         raise InvalidArgumentError(
             f"cannot resume the run in {folder}: {change}; give the same {subject}, or start again "
-            "with --overwrite"
+            "with --overwrite in place of --resume"
         )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from ... import get_world_size
+from ... import get_world_size, load_model
 from ...core.errors import InvalidArgumentError
 from ..choices import ModelName
 from ..data.batches import window_rows
@@ -25,7 +25,13 @@ from . import report, run_folder
 from .checkpoints import FINAL, ResumePoint, resume_point
 from .learning_curve import learning_curve_png
 from .loop import Fit, Settings, fit
-from .model_folder import check_output_folder, is_model_file, read_earlier_model, save_model
+from .model_folder import (
+    check_output_folder,
+    is_model_file,
+    knowledge_of,
+    read_earlier_model,
+    save_model,
+)
 from .run_folder import EarlierRun, RunRecord, flags_of, is_run_file
 from .stopping import Stopped
 
@@ -69,7 +75,8 @@ def starting_from(
             f"the model in {folder} is of version 1, which keeps no training state: its ids' "
             "weights and vectors are taken over, and its dense layers begin anew"
         )
-    request = replace(request, label=label, earlier=schema)
+    knows = knowledge_of(load_model(model.export, mmap=True), schema)
+    request = replace(request, label=label, earlier=schema, earlier_knows=knows)
     return request, replace(settings, model=model.name, earlier=model)
 
 

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from torch import nn
 
-from ... import get_rank, group_barrier, load_checkpoint, load_model
+from ... import EmbeddingCollection, get_rank, group_barrier, load_checkpoint, load_model
 from ..choices import ModelName
 from ..columns.features import Feature, NumericFeature
 from .interactions import DIM, INTERACTIONS
@@ -23,7 +24,6 @@ class EarlierModel:
     """A checkpoint of its training state. A model of version 1 has none."""
     divisor: int | None
     """What its summed loss was divided by, which sets the unit of Adagrad's sums."""
-    has_regression: bool
 
 
 def start_from(earlier: EarlierModel, model: Model, features: Sequence[Feature]) -> None:
@@ -34,32 +34,30 @@ def start_from(earlier: EarlierModel, model: Model, features: Sequence[Feature])
     if earlier.state is None:
         _copy_exported_rows(earlier, model, places)
         return
-    collections = ["weights", "vectors"]
-    if earlier.has_regression and model.regression is not None:
-        collections.append("regression.estimates")
-    rename = {
-        f"{collection}.tables.{table_name(number)}": (
-            f"{collection}.tables.{table_name(places[number])}" if number in places else None
-        )
-        for collection in collections
-        for number in range(len(earlier.features))
-    }
-    # The earlier layers have other shapes, so they are loaded into a network of their own.
-    own, numbers = model.interaction, _numbers(earlier.features)
-    model.interaction = INTERACTIONS[earlier.name](len(earlier.features), len(numbers), DIM)
-    try:
-        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # of new columns
-            load_checkpoint(earlier.state, model, strict=False, rename=rename)
-        learnt = model.interaction
-    finally:
-        model.interaction = own
+    # A model with the earlier names and layers, around this one's tables.
+    before, numbers, own = nn.Module(), _numbers(earlier.features), model.interaction
+    before.bias = model.bias
+    before.interaction = learnt = INTERACTIONS[earlier.name](
+        len(earlier.features), len(numbers), DIM
+    )
+
+    def renamed(collection: EmbeddingCollection) -> EmbeddingCollection:
+        tables = {table_name(n): collection.tables[table_name(at)] for n, at in places.items()}
+        return EmbeddingCollection(tables, collection.dim)
+
+    if places:
+        before.weights, before.vectors = renamed(model.weights), renamed(model.vectors)
+    if places and model.regression is not None:
+        before.regression = nn.ModuleDict({"estimates": renamed(model.regression.estimates)})
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # of lost columns
+        load_checkpoint(earlier.state, before, strict=False)
     weights = learnt.state_dict()
     inputs = own.inputs(features, _numbers(features))
-    for name, (axis, before) in learnt.inputs(earlier.features, numbers).items():
+    for name, (axis, keys) in learnt.inputs(earlier.features, numbers).items():
         # New inputs get zeros, so that the network begins with the outputs that it had.
         padded = torch.cat([weights[name], 0 * weights[name].narrow(axis, 0, 1)], axis)
-        place_of = {key: place for place, key in enumerate(before)}
-        chosen = [place_of.get(key, len(before)) for key in inputs[name][1]]
+        place_of = {key: place for place, key in enumerate(keys)}
+        chosen = [place_of.get(key, len(keys)) for key in inputs[name][1]]
         weights[name] = padded.index_select(axis, torch.tensor(chosen))
     own.load_state_dict(weights)
 

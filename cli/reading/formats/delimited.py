@@ -190,13 +190,15 @@ def _column_names(file: str, layout: Layout, options: ReadOptions) -> tuple[str,
     if len(names) != layout.width:
         raise InvalidArgumentError(
             f"--names gives {len(names)} names, but {file} has {layout.width} columns separated "
-            f"by {layout.separator!r}"
+            f"by {layout.separator!r} (see --separator)"
         )
     own = [find(cell, names) for cell in layout.header or ()]
+    if set(own) == set(names):
+        return names_from([str(name) for name in own], file)
     if any(found not in (None, name) for found, name in zip(own, names, strict=False)):
         raise InvalidArgumentError(
-            f"{file} has a header with these names in another order than --names: "
-            f"{listing(layout.header or ())}. Leave --names out"
+            f"{file} has a header with some of these names in other places than --names: "
+            f"{listing(layout.header or ())}"
         )
     return names_from(names, file)
 

@@ -70,6 +70,7 @@ class _KeyFinder(LineFile):
     kinds: dict[str, str | None] = msgspec.field(default_factory=dict)
     """For each key, "list", or what it holds that cannot be used."""
     maps: set[str] = msgspec.field(default_factory=set)
+    always_null: set[str] = msgspec.field(default_factory=set)
     has_inner_objects: bool = False
     rows: int = 0
 
@@ -89,6 +90,8 @@ class _KeyFinder(LineFile):
             types = set(map(type, row.values()))
         if not row.keys() <= self.kinds.keys():
             self._add_keys(row)
+        if self.always_null:
+            self.always_null -= {key for key in self.always_null if row.get(key) is not None}
         if list in types:
             for key, value in row.items():
                 if type(value) is list and key in self.kinds:
@@ -102,6 +105,7 @@ class _KeyFinder(LineFile):
             if key not in self.kinds:
                 self.keys.insert(place, key)
                 self.kinds[key] = None
+                self.always_null.add(key)
                 parents.add(key.rpartition(".")[0])
             place = self.keys.index(key) + 1
         for parent in sorted(parents - {""}) if self.has_inner_objects else ():
@@ -135,8 +139,12 @@ def open_json_lines(name: str, path: Path, head: Head) -> JsonLinesFile:
     if not found.rows:
         raise InvalidArgumentError(f"no line of {name} is a JSON object; check --format")
     # A key that is null in one row and an object in another stands for its inner keys.
-    parents = {key.rpartition(".")[0] for key in found.keys if found.has_inner_objects}
-    keys = [key for key in found.keys if key not in parents or key in found.maps]
+    keys = [
+        key
+        for key in found.keys
+        if key not in found.always_null - found.maps
+        or not any(other.startswith(f"{key}.") for other in found.keys)
+    ]
     kinds = [found.kinds[key] for key in keys]
     if found.rows == 1 and _is_a_whole_table(found):
         refuse_json_document()

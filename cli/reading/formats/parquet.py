@@ -28,6 +28,10 @@ class ParquetFile(File):
     def origin(self) -> str:
         return f"{self.name}, row"
 
+    def signature(self) -> int:
+        with reading(self.name):
+            return _footer_checksum(self.path)
+
     def types(self) -> dict[str, pa.DataType]:
         with reading(self.name):
             kinds = _own_columns(pq.read_schema(self.path)).types

@@ -97,7 +97,13 @@ def _detect_separator(sample: str, names: Collection[str], options: ReadOptions)
         for separator in (remembered, *SEPARATORS)
         if separator is not None and (len(separator) == 1 or separator in sample)
     }
-    separator = max(candidates, key=lambda separator: _fitness(candidates[separator], names))
+
+    def fitness(separator: str) -> tuple[int, ...]:
+        # Twice in every row, it is not part of an address or a name.
+        is_telling = separator == "::" and _usual_width(candidates[separator]) > 2
+        return *_fitness(candidates[separator], names), is_telling
+
+    separator = max(candidates, key=fitness)
     rows = candidates[separator]
     if _usual_width(rows) > 1 or any(len(row.cells) > 1 for row in rows[:1]):
         return separator

@@ -27,6 +27,7 @@ from ..text_table import OnBadRow, TextTable, as_mask, ignore, matches, select
 from .text_file import Head, LineFile
 
 QUERY, PAIRS = "qid", "features"
+ANY_INDEX = r"[^\s:]+"
 _TEXT = pa.large_string()
 _NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 _VALUE = rf"(?:{_NUMBER}|[-+]?(?i:nan|inf|infinity))"
@@ -36,7 +37,7 @@ _TRIAL_LINES = 200
 _LEAST_SHARE_OF_ROWS, _LEAST_VALUES, _MOST_MEASUREMENTS = 0.05, 4, 128
 
 
-def _row_pattern(has_fields: bool, index: str = r"[^\s:]+") -> str:
+def _row_pattern(has_fields: bool, index: str = ANY_INDEX) -> str:
     pair = r"\d{1,9}:" * has_fields + rf"{index}:{_VALUE}"
     return rf"^(?:[^\s:]+(?:\s+|$))?(?:qid:[^\s:]+(?:\s+|$))?(?:{pair}(?:\s+|$))*$"
 
@@ -97,7 +98,10 @@ class SparseFile(LineFile):
         self, lines: list[str], numbers: Words, on_bad_row: OnBadRow
     ) -> tuple[pa.Array, Words]:
         text = pa.array([line.partition("#")[0].rstrip() for line in lines], _TEXT)
-        is_good = matches(text, _row_pattern(self.has_fields))
+        # Or a row of delimited text would pass for a label.
+        is_good = matches(text, _row_pattern(self.has_fields)) & ~matches(
+            text, r"^[^:]*[,;|][^:]*$"
+        )
         form = "field:index:value" if self.has_fields else "index:value"
         for row in np.flatnonzero(~is_good):
             on_bad_row(self.bad_row(numbers[row], f"expected a label, then {form} ...", lines[row]))
@@ -184,7 +188,7 @@ class _ColumnFinder(SparseFile):
         return [name.format(**each) for each in chosen]
 
 
-def sparse_format(text: str) -> FileFormat | None:
+def sparse_format(text: str, index: str = r"\d+") -> FileFormat | None:
     """The format that most of the first lines have, if any."""
     lines = (line.partition("#")[0].strip() for line in text.splitlines())
     rows = pa.array(islice(filter(None, lines), _TRIAL_LINES), _TEXT)
@@ -192,7 +196,7 @@ def sparse_format(text: str) -> FileFormat | None:
     # Rows such as `1 18:05` are a label and a time of day.
     tell = matches(rows, ":") & ~matches(rows, r"^(\S+\s+)?\d\d?(:[0-5]\d){1,2}$")
     for kind in (FileFormat.LIBSVM, FileFormat.LIBFFM):
-        fits = is_numeric & matches(rows, _row_pattern(kind is FileFormat.LIBFFM, r"\d+"))
+        fits = is_numeric & matches(rows, _row_pattern(kind is FileFormat.LIBFFM, index))
         if 2 * fits.sum() > len(rows) and (fits & tell).any():
             return kind
     return None

@@ -23,6 +23,7 @@ from ..text_table import BadRow, OnBadRow, Span, TextTable, ignore
 from .unread import require_text
 
 BLOCK_BYTES = 1 << 21
+_SIGNED_BYTES = 2_048
 UNDECODABLE = "it is not in the encoding of the lines before it (see --encoding)"
 # charset-normalizer also knows the marks of UTF-7 and GB 18030, for which we need --encoding.
 _MARKED = ("utf-8", "utf-16le", "utf-16be", "utf-32le", "utf-32be")
@@ -122,6 +123,10 @@ class TextFile(File):
     @property
     def origin(self) -> str:
         return f"{self.name}, line"
+
+    def signature(self) -> int:
+        with reading(self.name), _open_text(self.path, self.recode_from) as (stream, _):
+            return zlib.crc32(stream.read(self.start + _SIGNED_BYTES)[self.start :])
 
     def bad_row(self, line: int, cause: str, text: str) -> BadRow:
         return BadRow(f"{self.origin} {line}", f"{cause}: {text[:100]!r}")

@@ -74,5 +74,23 @@ def test_predict_and_held_out_files_may_use_another_separator(run, train, tmp_pa
     assert train(carets, "--valid", others[0], "--label=y", "--epochs=2")["auc"] > 0.99
     expected = run("predict", tmp_path / "model", carets)
     for path in others:
-        assert run("predict", tmp_path / "model", path) == expected
+        outcome = run("predict", tmp_path / "model", path)
+        assert outcome.out == expected.out and "not at '^'" in outcome.err
+    assert "no value of h splits at '^'" in run("predict", tmp_path / "model", unusual).err
     assert run("predict", tmp_path / "model", unusual, "--list-separator=@") == expected
+
+
+def test_one_new_item_with_a_space_is_not_split(run, train, tmp_path):
+    data, alone, among = write(
+        tmp_path, table_of(map("|".join, LISTS)), table_of(["91 92"]), table_of(["91 92", "93|94"])
+    )
+    train(data, "--label=y", "--epochs=1")
+    first, second = (run("predict", tmp_path / "model", x).out.split()[1] for x in (alone, among))
+    assert float(first) == pytest.approx(float(second), abs=1e-6) and float(first) < 0.5
+
+
+def test_a_warm_start_finds_the_new_separator(run, train, tmp_path):
+    monday, tuesday = write(tmp_path, *(table_of(map(mark.join, LISTS)) for mark in "|;"))
+    train(monday, "--label=y", "--epochs=1", out=tmp_path / "monday")
+    metrics = train(tuesday, "--start-from", tmp_path / "monday", "--epochs=1")
+    assert metrics["tables"][0]["rows"] == 30

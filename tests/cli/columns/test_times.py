@@ -9,9 +9,12 @@ from input_files import prepared, write
 
 from sparseloom import InvalidArgumentError
 from sparseloom.cli.choices import DateOrder
+from sparseloom.cli.columns.labels import LabelRule
 from sparseloom.cli.columns.times import parse_times
 from sparseloom.cli.data.batches import whole_windows
 from sparseloom.cli.data.dataset import ALL
+from sparseloom.cli.data.prepare import prepare
+from sparseloom.cli.data.request import Request
 
 RNG = np.random.default_rng(0)
 TIMES = [
@@ -95,6 +98,10 @@ def test_short_forms_and_what_is_no_time():
     [
         ("x", ["1.2.10", "3.11.12", "1.4.20"], ["categorical"]),
         ("x", ["10-20-30", "45-50-61", "70-80-90"], ["categorical"]),
+        ("x", ["13-02-11-A", "01-02-11-B", "02-03-11-B"], ["categorical"]),
+        ("x", ["10.1.10.1", "10.2.10.7", "10.3.11.7"], ["categorical"]),
+        ("x", ["30/02/2024", "31/02/2024"], ["categorical"]),
+        ("hour", [20011012, 20011708, 20011809], ["numeric"]),
         ("x", [1709316000, 1709416000], ["numeric"]),
         ("hour", [3, 18], ["numeric"]),
         ("time_spent", [120.5, 99000], ["numeric"]),
@@ -113,6 +120,8 @@ def test_only_times_are_taken_apart_and_only_into_parts_that_vary(tmp_path, name
     [
         (["01/02/2024", "03/02/2024"], "pass --date-order dmy or --date-order mdy"),
         ([f"24-03-{day}" for day in range(13, 30)], "pass --date-order dmy or --date-order ymd"),
+        (["24-03-05 10:00", "24-03-05 11:00"], "pass --date-order dmy or --date-order ymd"),
+        ([f"0{d}/02/2024 1{h}:00" for d in (1, 3, 4, 5, 6) for h in range(6)], "--date-order dmy"),
         (["25/02/2024", "02/25/2024"], "mixes dates of different orders"),
     ],
 )
@@ -164,3 +173,19 @@ def test_a_model_that_knows_no_order_asks_for_one(run, train, tmp_path):
     train(data, "--label=y", "--epochs=1")
     outcome = run("predict", tmp_path / "model", new)
     assert (outcome.code, outcome.out) == (1, "") and "--date-order dmy or" in outcome.err
+
+
+@pytest.mark.parametrize(("spelling", "order"), [("%y/%m/%d", "ymd"), ("%m.%d.%Y", "mdy")])
+def test_the_models_order_holds_against_what_is_merely_usual(run, train, tmp_path, spelling, order):
+    rows = [f"{each.strftime(spelling)},{int(each.weekday() > 4)}" for each in TIMES]
+    saturday = datetime(2024, 3, 9)
+    contents = "\n".join(["seen,y", *rows]), *(f"seen\n{saturday:{x}}" for x in (spelling, "%F"))
+    data, own, iso = write(tmp_path, *contents)
+    train(data, "--label=y", "--epochs=1", "--date-order", order)
+    assert run("predict", tmp_path / "model", own) == run("predict", tmp_path / "model", iso)
+
+
+def test_files_of_one_day_each_settle_the_order_together(tmp_path):
+    paths = write(tmp_path, *(table_of([f"{day:02}/03/24"] * 10) for day in (1, 2, 13)))
+    dataset = prepare(Request(paths, LabelRule("y")), tmp_path, pytest.fail).dataset
+    assert [file.date_orders for file in dataset.files] == [{"time": "dmy"}] * 3

@@ -124,3 +124,13 @@ def test_predict_says_which_keys_no_row_has(run, clicks_model, tmp_path):
     assert outcome.out == run("predict", clicks_model, blank).out
     assert f"no row of {gap} has user_id" in outcome.err
     assert "has no column 'user_id'" in run("predict", clicks_model, other).err
+
+
+def test_a_key_keeps_its_plain_values_beside_an_object(tmp_path):
+    content = '{"item": 12}\n{"item": {"id": 3}}\n'
+    assert read(tmp_path, content) == {"item.id": ["", "3"], "item": ["12", ""]}
+
+
+def test_predict_says_which_of_two_spellings_it_reads(run, clicks_model, tmp_path):
+    (data,) = write(tmp_path, '{"price": 5, "city": "Oslo"}\n{"price": 5, "City": "Oslo"}')
+    assert "'city' and 'City'; only the first is read" in run("predict", clicks_model, data).err

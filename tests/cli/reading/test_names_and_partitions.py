@@ -18,6 +18,7 @@ COLUMNS = {"user": ["1", "2"], "title": ["Up", "Alien: 3"], "y": ["1", "0"]}
         ("\ufeff1::Up::1\r\n\r\n2 :: Alien: 3 :: 0", None),
         ('"1"::"Up"::1\n2::"Alien: 3"::0\n', None),
         ("user::title::y\n1::Up::1\n2::Alien: 3::0\n", None),
+        ("y,user,title\n1,1,Up\n0,2,Alien: 3\n", None),
         ("who,what,liked\n1,Up,1\n2,Alien: 3,0\n", None),
         ("1~|~Up~|~1\n2~|~Alien: 3~|~0\n", "~|~"),
         ("1§Up§1\n2§Alien: 3§0\n", "§"),
@@ -27,6 +28,11 @@ COLUMNS = {"user": ["1", "2"], "title": ["Up", "Alien: 3"], "y": ["1", "0"]}
 )
 def test_any_separator_with_names_from_the_flag(tmp_path, content, separator):
     assert read(tmp_path, content, names=NAMES, separator=separator) == COLUMNS
+
+
+def test_colons_win_over_a_mark_that_every_row_has_too(tmp_path):
+    assert read(tmp_path, "1::a|b::0\n2::c|d::1\n", names=NAMES)["title"] == ["a|b", "c|d"]
+    assert read(tmp_path, "fe80::1,a,0\nfe80::2,b,1\n", names=NAMES)["title"] == ["a", "b"]
 
 
 def test_a_long_separator_stays_inside_quotes_and_shows_in_messages(tmp_path, small_blocks):
@@ -41,7 +47,7 @@ def test_a_long_separator_stays_inside_quotes_and_shows_in_messages(tmp_path, sm
     ("content", "message"),
     [
         ("1,2\n3,4\n", "--names gives 3 names, but .* has 2 columns"),
-        ("title,user,y\nUp,1,1\n", "these names in another order"),
+        ("title,user,z\nUp,1,1\n", "some of these names in other places"),
         ('{"user": 1}\n', "has names of its own"),
     ],
 )
@@ -92,7 +98,8 @@ def test_partitions_are_learnt_from_predicted_with_and_may_be_the_label(run, tra
     assert {(line[0], round(float(line[2:]))) for line in lines} == {("a", 1), ("b", 0)}
     flat, without = write(tmp_path, "n,site\nx,a\n", "n,y\nx,1\n")
     assert run("predict", tmp_path / "model", flat).out.split()[1] == lines[0][2:]
-    assert "has no column 'site'" in run("predict", tmp_path / "model", without).err
+    outcome = run("predict", tmp_path / "model", without)
+    assert outcome.code == 0 and "from folders named like site=...; read as missing" in outcome.err
 
 
 def test_a_delta_table_gets_a_note(run, clicks_file, tmp_path):

@@ -99,3 +99,9 @@ def test_ratings_get_advice_that_works(run, tmp_path):
     assert "--regression" in run(*flags).err
     assert run(*flags, "--regression").code == 0
     assert json.loads((tmp_path / "model/metrics.json").read_text())["rmse"] < 0.1
+
+
+def test_indices_may_be_words_and_delimited_text_is_no_label(run, train, tmp_path):
+    data, table = write(tmp_path, "1 user_a:1 age:0.3\n0 user_b:1\n" * 20, "label,a\n1,0.5\n")
+    assert train(data, "--epochs=1")["auc"] == 1
+    assert "line 1: expected a label, then" in run("predict", tmp_path / "model", table).err

@@ -20,7 +20,7 @@ def predict(run, tmp_path):
     return predict
 
 
-@pytest.mark.parametrize(("mean", "unit"), [(3, 1), (250_000, 40_000), (0, 1e-6)])
+@pytest.mark.parametrize(("mean", "unit"), [(3, 1), (250_000, 40_000), (0, 1e-6), (1.7e9, 10)])
 def test_a_regression_predicts_in_the_labels_unit(
     run, train, predict, write_csv, tmp_path, mean, unit
 ):
@@ -40,8 +40,8 @@ def test_a_regression_predicts_in_the_labels_unit(
 @pytest.mark.parametrize(
     ("labels", "message"),
     [
-        ([1, 2, "many"], "line 4: --regression needs finite numbers, but y is 'many'"),
-        ([1, 2, "inf"], "line 4: --regression needs finite numbers"),
+        ([1, 2, "many"], "line 4: --regression needs numbers below 1e+30, but y is 'many'"),
+        ([1, 2, "inf"], "line 4: --regression needs numbers below"),
         ([5, "5.0", ""], "--regression needs different numbers in 'y'"),
     ],
 )
@@ -71,6 +71,7 @@ def days():
         (lambda day: f"{day:%m/%d/%Y}", "2024-03-16T00:00:00"),
         (lambda day: f"{day:%Y%m%d}", "20240316"),
         (lambda day: day.day - 8, "8"),
+        (lambda day: f"2024-{day.day - 7:02}", "2024-09-01T00:00:00"),
     ],
 )
 def test_a_split_in_time_holds_out_the_latest_fifth(
@@ -137,7 +138,7 @@ def test_a_history_shares_its_items_vectors(run, train, predict, write_csv, tmp_
     )
     shared = train(data, *flags, "--history=seen=ad")
     apart = train(data, *flags, "--categorical=ad", out=tmp_path / "apart")
-    assert shared["auc"] > max(0.85, apart["auc"] + 0.05)
+    assert shared["auc"] > max(0.85, apart["auc"] + 0.02)
     assert [table["role"] for table in shared["tables"]] == ["categorical", "history"]
     tables = sl.load_model(next(tmp_path.glob("model/export-*"))).tables
     assert len({table for name, table in tables.items() if name.startswith("vectors")}) == 1

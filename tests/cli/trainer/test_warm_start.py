@@ -102,7 +102,7 @@ def test_the_new_network_begins_with_the_outputs_of_the_earlier_one(tmp_path, na
             table.put([9], torch.zeros(1, table.dim))
     sl.save_checkpoint(tmp_path, old)
     new = Model.for_features(name, now)
-    start_from(EarlierModel(name, before, tmp_path, tmp_path, 1, False), new, now)
+    start_from(EarlierModel(name, before, tmp_path, tmp_path, 1), new, now)
     for number in (0, 2):  # or their small first vectors would show in the pairs' products
         new.vectors.tables[f"feature{number}"].put(ids, torch.zeros(5, new.dim))
 
@@ -114,3 +114,28 @@ def test_the_new_network_begins_with_the_outputs_of_the_earlier_one(tmp_path, na
     torch.testing.assert_close(
         score(new, Inputs(*new_inputs, bags)), expected, atol=1e-4, rtol=1e-4
     )
+
+
+def test_rows_that_were_learnt_before_get_a_note(run, write_csv, yesterday, tmp_path):
+    for rows, is_noted in ((day(1, 6000)[:100] + day(2, 100), True), (day(2, 200), False)):
+        flags = ["--start-from", yesterday, "--epochs=1", "--out", tmp_path / "m", "--overwrite"]
+        outcome = run("train", write_csv(tmp_path / "a", rows), *flags)
+        assert outcome.code == 0 and ("scores will be too good" in outcome.err) == is_noted
+
+
+@pytest.mark.parametrize("dropped", ["liked", "seen", "seen,item", "seen,liked,item"])
+def test_any_sharers_of_a_table_may_be_dropped(train, write_csv, tmp_path, dropped):
+    def rows(first):
+        lists = {"seen": f"{first}|1", "liked": f"{first}|2"}
+        return [{"x": n % 3, "item": first + n % 2, **lists, "y": n % 2} for n in range(40)]
+
+    flags = ["--label=y", "--history=seen=item,liked=item", "--epochs=1", "--eager"]
+    train(write_csv(tmp_path / "a", rows(10)), *flags, out=tmp_path / "old")
+    flags = ["--start-from", tmp_path / "old", "--drop", dropped, "--epochs=1", "--eager"]
+    tables = train(write_csv(tmp_path / "b", rows(20)), *flags)["tables"]
+    columns = [table["column"] for table in tables]
+    assert columns == [x for x in ("x", "item", "seen", "liked") if x not in dropped.split(",")]
+    old, new = (next(tmp_path.glob(f"{name}/export-*")) for name in ("old", "model"))
+    key, item = "vectors.tables.feature1", sl.hash_ids(["11"])
+    for _ in columns[1:2]:
+        assert sl.read_table(new, key).lookup(item).equal(sl.read_table(old, key).lookup(item))
