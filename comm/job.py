@@ -20,7 +20,7 @@ from ..core.torch_private.process_groups import all_process_groups
 from .collectives.calls import Call
 from .collectives.communicator import Communicator
 from .collectives.modes import BARRIER
-from .collectives.setup import GroupLinks, Membership, init_default_group
+from .collectives.setup import BACKENDS_WITH_NCCL, GroupLinks, Membership, init_default_group
 from .collectives.torch_transport import leak
 from .environment import GROUP_VARIABLE, job_key
 from .group.client import GroupClient
@@ -87,7 +87,7 @@ class Job:
         if dist.group.WORLD is not None:
             self.torch_group = weakref.ref(dist.group.WORLD)
             return
-        with_nccl = self.backend in ("auto", "nccl") and has_nccl()
+        with_nccl = self.backend in BACKENDS_WITH_NCCL and has_nccl()
         if self.member is None and (interface := interface_towards("127.0.0.1")):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         store = HashStore() if self.member is None else self.member.store

@@ -33,7 +33,8 @@ def decode_task(message: bytes) -> Task | None:
 
 def train_in_job(make_task: Callable[[], Task | None]) -> None:
     """Join the job, and train. Only rank 0 calls `make_task`, so bad input gives one message."""
-    init(timeout=_STEP_SECONDS)
+    # So that a rerun has the same bits on any GPUs. Its dense layers are too small to lose by it.
+    init(timeout=_STEP_SECONDS, backend="ordered")
     task = None
     if get_rank() == 0:
         try:

@@ -27,7 +27,8 @@ from .torch_transport import BackendError, TorchTransport
 from .transport import Transport
 from .waiting import CallLog, CallMonitor
 
-BACKENDS = ("auto", "shm", "gloo", "nccl")
+BACKENDS = ("auto", "shm", "gloo", "nccl", "ordered")
+BACKENDS_WITH_NCCL = ("auto", "nccl", "ordered")
 HOST = torch.device("cpu")
 # `CallMonitor` ends a wait first, and with a better message.
 _CALL_TIMEOUT = timedelta(days=7)
@@ -106,7 +107,7 @@ class GroupLinks:
         self._member, self._key, self._ranks = member, key, ranks
         self._rank = ranks.index(member.rank)
         self.waiting = CallMonitor(member.client, member.call_log, key, ranks, member.rank)
-        self.uses_nccl = member.backend in ("auto", "nccl") and dist.is_nccl_available()
+        self.uses_nccl = member.backend in BACKENDS_WITH_NCCL and dist.is_nccl_available()
         one_host = SUPPORTED and len({member.hosts[rank] for rank in ranks}) == 1
         if member.backend == "shm" and not one_host:
             raise InvalidArgumentError(
@@ -187,4 +188,6 @@ class GroupLinks:
             backend = _new_backend(device, store, self._rank, len(self._ranks), timeout)
         except RuntimeError as error:
             raise BackendError(str(error).splitlines()[0]) from error
-        return (TorchTransport if device == HOST else NcclTransport)(backend, self.waiting)
+        if device == HOST:
+            return TorchTransport(backend, self.waiting)
+        return NcclTransport(backend, self.waiting, self._member.backend == "ordered")

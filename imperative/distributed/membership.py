@@ -57,7 +57,8 @@ def init(*, timeout: float = DEFAULT_TIMEOUT, backend: str = "auto") -> None:
 
     Args:
         timeout: The seconds that an operation waits for a rank which is alive.
-        backend: "auto", "shm", "gloo" or "nccl", the same on every rank.
+        backend: "auto", "shm", "gloo", "nccl" or "ordered", the same on every rank. "ordered" is
+            "auto" with CUDA tensors summed in rank order too, instead of by NCCL's all-reduce.
 
     Raises:
         InvalidArgumentError: An argument, or a variable such as `WORLD_SIZE`, is invalid.

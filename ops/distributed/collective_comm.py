@@ -50,7 +50,7 @@ class CollectiveComm(OpDef):
             group is one of this job's.
         port: That server's port.
         dtype: That of the root's input, on a rank that passes no placeholder. It never casts.
-        backend: "auto", "shm", "gloo" or "nccl".
+        backend: "auto", "shm", "gloo", "nccl" or "ordered".
         comp_node: The output's device. By default the input's.
         split_axis: The axis that is split over the ranks.
         concat_axis: The axis along which the ranks' parts are concatenated.

@@ -1,5 +1,6 @@
 """Ranks with CUDA tensors, as far as one GPU can show."""
 
+import math
 import os
 import signal
 import time
@@ -23,9 +24,9 @@ pytestmark = pytest.mark.gpu
 GPU = "cuda"
 
 
-def nccl_ranks(size):
+def nccl_ranks(size, backend="auto"):
     """NCCL lets ranks share a GPU if they seem to be on different hosts."""
-    return Ranks(size, prefixes=[["env", f"NCCL_HOSTID={n}"] for n in range(size)])
+    return Ranks(size, backend, prefixes=[["env", f"NCCL_HOSTID={n}"] for n in range(size)])
 
 
 def assert_exit_cleanly(ranks, chosen):
@@ -65,11 +66,32 @@ def train_under_ddp():
     assert_close(tables([7]), -2 * model[1].weight)
 
 
-@pytest.mark.parametrize("size", [2, 3])
-def test_nccl_gives_the_bits_of_the_host(size):
-    with nccl_ranks(size) as ranks:
+def reduce_every_kind():
+    """Returns whether torch's own all-reduce was called."""
+    rank, size = sl.get_rank(), sl.get_world_size()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        for name in ("float16", "bfloat16", "float64", "int8", "int16", "int64", "complex64"):
+            x = torch.full((2, 3), rank + 1, dtype=getattr(torch, name), device=GPU)
+            for own in (x, x.t(), x[0, 0], x[:0]):
+                assert_equal(sl.all_reduce_sum(own), torch.full_like(own, size * (size + 1) // 2))
+            assert sl.all_reduce_prod(x)[0, 0].item() == math.factorial(size)
+            assert x[0, 0].item() == rank + 1
+    for reduce in (sl.all_reduce_max, sl.all_reduce_min):
+        assert reduce(torch.tensor([math.nan if rank == 1 else 0], device=GPU)).isnan().all()
+    return any(each.name == "nccl:all_reduce" for each in profile.events())
+
+
+@pytest.mark.parametrize("backend", ["auto", "ordered"])
+def test_sums_are_nccls_own_unless_they_must_be_in_rank_order(backend):
+    with nccl_ranks(3, backend) as ranks:
+        assert ranks.run(reduce_every_kind) == [backend == "auto"] * 3
+
+
+@pytest.mark.parametrize(("size", "backend"), [(2, "auto"), (3, "auto"), (3, "ordered")])
+def test_nccl_gives_the_results_of_the_host(size, backend):
+    with nccl_ranks(size, backend) as ranks:
         for width in (6, 50_001):
-            ranks.run(assert_collectives_as_on_the_cpu, GPU, width)
+            ranks.run(assert_collectives_as_on_the_cpu, GPU, width, backend == "ordered")
         ranks.run(pass_along_on_a_busy_stream)
         ranks.run(assert_ranks_train_as_on_the_cpu, GPU)
         ranks.run(train_under_ddp)
@@ -99,7 +121,8 @@ def lose_rank_1(name):
 
 
 @pytest.mark.parametrize(
-    ("is_first", "name"), [(True, "all_gather"), (False, "all_gather"), (False, "all_to_all")]
+    ("is_first", "name"),
+    [(True, "all_gather"), (False, "all_gather"), (False, "all_to_all"), (True, "all_reduce_sum")],
 )
 def test_a_peer_that_dies_inside_a_call_is_named_and_the_survivor_goes_on(is_first, name):
     with nccl_ranks(2) as ranks:

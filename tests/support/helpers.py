@@ -104,7 +104,7 @@ def train(model, optimizers, batches, schedulers=()):
             each.step()
 
 
-def assert_collectives_as_on_the_cpu(device, width=6):
+def assert_collectives_as_on_the_cpu(device, width=6, is_ordered=True):
     torch.manual_seed(sl.get_rank())
     for name in COLLECTIVES:
         values, results = torch.randn(6, width), []
@@ -114,7 +114,7 @@ def assert_collectives_as_on_the_cpu(device, width=6):
             assert y.device == x.device, name
             (y * 3).sum().backward()
             results.append([y.detach().cpu(), None if x.grad is None else x.grad.cpu()])
-        assert_equal(results[1][0], results[0][0])
+        (assert_equal if is_ordered else assert_close)(results[1][0], results[0][0])
         assert_close(results[1][1], results[0][1])
 
 
