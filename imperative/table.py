@@ -13,7 +13,7 @@ from ..core.limits import MAX_IDS_PER_CALL
 from ..core.process.locks import fork_safe_lock, locked
 from ..core.torch_private.compiler import hidden_from_compile
 from ..ops import TableContains, TableErase, TableLookup, TablePut, TableUpdate
-from ..ops.support.gpu_lookup import cache_stats
+from ..ops.support.gpu.cache import cache_stats
 from ..ops.support.tensors import expect
 from ..ops.table.contents import TableItems, TableLoadState, TableScan, TableState
 from ..ops.table.retention import TableLives, TableLoadLives, TableRecord, TableShrink

@@ -3,7 +3,7 @@
 import weakref
 from collections import deque
 from itertools import accumulate
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,6 +35,10 @@ class DistinctIds:
 
     # Those of its first table, while it has waited for its own.
     backward_passes = 0
+    # What a lookup on a GPU has left there for its backward pass.
+    on_device: Any = None
+    # A copy of the bags' ids, if someone has made one. It is the quickest to compare with.
+    copied: Words | None = None
 
     @profiled("deduplicate")
     def __init__(self, bags: Bags, sharing: Sharing, views: int = 0) -> None:
@@ -58,12 +62,26 @@ class DistinctIds:
             sharing is self.sharing
             and bags.form == self._form
             and (bags.offsets is None or np.array_equal(bags.offsets, self._offsets))  # type: ignore[arg-type]
-            and distinct.still_describes(self.lists, bags.address, sharing.address, self.marks)
+            and (
+                distinct.still_describes(self.lists, bags.address, sharing.address, self.marks)
+                if self.copied is None
+                else np.array_equal(bags.ids, self.copied)
+            )
         )
 
     def counts(self) -> list[int]:
         counts: list[int] = self._heads()[:, distinct.COUNT].tolist()
         return counts
+
+    def starts(self) -> list[int]:
+        """Where each table's ids begin among those of all tables, and then their number."""
+        return list(accumulate(self.counts(), initial=0))
+
+    def list_of(self, table: int) -> int:
+        return self.lists + 8 * (self.sharing.tables + table * distinct.LIST_WORDS)
+
+    def forget_rows(self) -> None:
+        self._heads()[:, distinct.FOUND_IN] = 0
 
     def found_counts(self) -> list[int]:
         """Of the ids that have a row."""
@@ -76,15 +94,24 @@ class DistinctIds:
         starts = ((self._heads()[:, distinct.IDS] - self.lists) // 8).tolist()
         return [words[start:][:count] for start, count in zip(starts, self.counts(), strict=True)]
 
+    def with_rows(self) -> list[tuple[Words, Words, Words]]:
+        """Each table's list: its words, its ids and their row numbers."""
+        words, heads = self._block.view(np.int64), self._heads()
+        starts = ((heads[:, [distinct.IDS, distinct.ROWS]] - self.lists) // 8).tolist()
+        return [
+            (head, words[ids : ids + count], words[rows : rows + count])
+            for head, (ids, rows), count in zip(heads, starts, self.counts(), strict=True)
+        ]
+
     def rows_of(self, table: int) -> Words:
         """The row numbers of its ids."""
         count, start = self._heads()[table, [distinct.COUNT, distinct.ROWS]].tolist()
         return self._block.view(np.int64)[(start - self.lists) // 8 :][:count]
 
-    def places(self, bags: Bags) -> NDArray[np.int32]:
-        """For each id of the bags, its place among all tables' ids. Padding gets any place."""
-        places = np.empty(bags.ids.size, np.int32)
-        starts = packed(accumulate(self.counts(), initial=0))
+    def places(self, bags: Bags, out: NDArray[np.int32] | None = None) -> NDArray[np.int32]:
+        """For each id of the bags, its place among all tables' ids. Padding comes after them."""
+        places = np.empty(bags.size, np.int32) if out is None else out
+        starts = packed(self.starts())
         known = self.lists, bags.address, self.sharing.address, self.marks
         distinct.list_places(*known, starts.address, address(places))
         return places

@@ -28,6 +28,7 @@ Winners = NDArray[np.int32]
 _KEPT_BYTES = 64 << 20
 # The sums of popular ids in this many tables still fit the second cache together.
 _MOST_SIDE_BY_SIDE = 32
+_NO_WORDS = np.empty(0, np.int64)
 
 
 @dataclass
@@ -65,6 +66,7 @@ class GradientBuffer:
         self._factor: Any = self.factor.data
         self.factor[0] = 1
         self.expected, self._notes = Expected(), Notes()
+        self._no_sums = np.empty((0, dim), np.float32)
         self._drop_memory()
 
     def __len__(self) -> int:
@@ -123,12 +125,30 @@ class GradientBuffer:
             self._factor[0] = math.nan
             raise
 
+    @property
+    def may_borrow(self) -> bool:
+        """Not if it has memory of its own, which it would then need again for the next sum."""
+        return self._fields[merging.CAPACITY] < 0 and not self._fields[merging.RECORDED]
+
+    def borrow(self, head: Words, ids: Words, rows: Words, sums: Floats, counts: Words) -> None:
+        """Take a list and its sums as they lie, until the gradient is cleared or added to."""
+        fields = self._fields
+        self._ids, self.rows, self._sums, self._occurrences = ids, rows, sums, counts
+        fields[merging.IS_LARGE], self._factor[0] = 1, 1.0
+        fields[merging.SUMS] = address(sums)
+        fields[merging.OCCURRENCES] = address(counts) if self.is_counted else 0
+        self._words[: distinct.LIST_WORDS], fields[merging.RECORDED] = head, 1
+
     def clear(self) -> None:
         fields = self._fields
         fields[distinct.FOUND_IN] = fields[distinct.COUNT] = fields[merging.RECORDED] = 0
         self._factor[0], fields[merging.NOTED] = 1.0, 0
         if fields[merging.IS_LARGE]:
             self._drop_memory()
+
+    def spoil(self) -> None:
+        """No step can use the gradient, until it is cleared."""
+        self._fields[merging.RECORDED], self._factor[0] = 1, math.nan
 
     def scale(self, factor: float) -> None:
         with np.errstate(all="ignore"):
@@ -188,8 +208,8 @@ class GradientBuffer:
     def _drop_memory(self) -> None:
         # Below 0, since even a gradient with no ids needs the spare rows.
         self._fields[merging.CAPACITY], self._fields[merging.IS_LARGE] = -1, 0
-        self._ids = self.rows = self._occurrences = np.empty(0, np.int64)
-        self._sums = np.empty((0, self.dim), np.float32)
+        self._ids = self.rows = self._occurrences = _NO_WORDS
+        self._sums = self._no_sums
 
 
 def _whole_lines(size: int) -> int:
@@ -261,6 +281,60 @@ class Gradients:
             merging.add, threads, *batch, per_task, dim, *source, routine, summing.scale(False)
         )
         del kept
+
+
+@profiled("merge gradients")
+@reports_out_of_memory
+def add_sums(
+    buffers: Sequence[GradientBuffer],
+    ids: DistinctIds,
+    numbers: Sequence[int],
+    sums: Floats,
+    occurrences: Words | None,
+) -> None:
+    """Give each buffer the sums of one of the lists, and leave those to it.
+
+    `sums` has a row for each id of all lists, and then one that is filled with their norm.
+    """
+    starts, dim, tables = ids.starts(), buffers[0].dim, len(buffers)
+    if all(buffer.may_borrow for buffer in buffers):
+        lists_of, is_suspect = ids.with_rows(), not sums[-1, 0] < summing.GRADIENT_LIMIT / 2
+        for buffer, number in zip(buffers, numbers, strict=True):
+            own = slice(starts[number], starts[number + 1])
+            counted = _NO_WORDS if occurrences is None else occurrences[own]
+            buffer.borrow(*lists_of[number], sums[own], counted)
+            if is_suspect and not (np.abs(sums[own]) < summing.GRADIENT_LIMIT).all():
+                buffer.spoil()
+        return
+    counts = [starts[number + 1] - starts[number] for number in numbers]
+    listed, lists = packed([each.address for each in buffers]), packed(map(ids.list_of, numbers))
+    # These ids come once each and in order, so no hash table is needed to mark them.
+    marks = _marks_in_order(max(counts).bit_length())
+    own_marks, threads = [address(marks)] * tables, min(threads_for(sum(counts), dim), tables)
+    if needs := merging.needs(tables, listed.address, lists.address):
+        for buffer, count in zip(buffers, counts, strict=True):
+            buffer.make_room(count)
+    if needs & merging.RENUMBERING:
+        marks, offsets = (
+            np.concatenate([marks[:count] for count in counts]),
+            np.cumsum([0, *counts]),
+        )
+        own_marks = (address(marks) + 4 * offsets[:-1]).tolist()
+        bags, sharing = Bags(np.empty(len(marks), np.int64), tables, offsets), sharing_of(buffers)
+        batch = listed.address, lists.address, bags.address, sharing.address, address(marks)
+        run_tasks(merging.renumber, threads, *batch)
+    jobs, first_sum, first_count = packed(), address(sums), address(occurrences)
+    for number, count, marked in zip(numbers, counts, own_marks, strict=True):
+        start = starts[number]
+        jobs.extend((count, first_sum + 4 * dim * start, marked, first_count + 8 * start))
+    work = tables, listed.address, lists.address, jobs.address, dim
+    run_tasks(merging.add_sums, threads, *work, summing.add_single_ids(dim), summing.scale(False))
+
+
+@functools.lru_cache(4)
+def _marks_in_order(bits: int) -> NDArray[np.uint32]:
+    first = 2 + distinct.FIRST
+    return np.arange(first, first + 2 * 2**bits, 2, dtype=np.uint32)
 
 
 def _source(

@@ -3,10 +3,12 @@
 import itertools
 import secrets
 import weakref
+from collections import deque
 from typing import Any, Self
 
 from ..core.errors import InvalidArgumentError
 from ..core.process.locks import fork_safe_lock
+from .arrivals import Arrival, take_in
 from .backend import TableBackend
 from .commit.pending import sent, settle_steps
 from .gradients import GradientBuffer
@@ -32,15 +34,31 @@ class TableHandle:
         self.name, self.dim = table.name, table.dim
         self.key = f"{REFERENCE_MARK}{_PROCESS}{next(_numbers)}:{table.name}"
         self.lock = fork_safe_lock()
-        self.gradient = GradientBuffer(table.dim, table.is_counted)
+        # Read `gradient`, unless what is still on its way from a GPU does not matter.
+        self.buffer = GradientBuffer(table.dim, table.is_counted)
+        self.arrivals: deque[tuple[Arrival, int]] = deque()
         # Counts backward passes, to warn if nothing trains it. None once it has an optimizer.
         self.unclaimed_passes: int | None = 0
-        # By GPU: its cache of rows, and the stream that uses it.
-        self.caches: dict[int, tuple[Any, int]] = {}
+        # Its cache of rows on each GPU.
+        self.caches: dict[int, Any] = {}
+        # What `prefetch` has sent to a GPU for the lookups that begin with this table.
+        self.lookups_ahead: list[Any] = []
         self._table: TableBackend | None = table
         # Its steps are known by this, whichever connection leads to the table.
         self.uid = table.uid
         _alive[self.key] = self
+
+    @property
+    def gradient(self) -> GradientBuffer:
+        if self.arrivals:
+            with self.lock:
+                take_in([self])
+        return self.buffer
+
+    @property
+    def has_gradient(self) -> bool:
+        """Never waits for a GPU."""
+        return bool(self.arrivals) or self.buffer.recorded
 
     def settled(self) -> TableBackend:
         """The table, once the steps that this process has sent to it have arrived."""

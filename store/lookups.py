@@ -5,7 +5,7 @@ import math
 import threading
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, groupby
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,8 +23,6 @@ from .kernels.bags import MAX
 from .kernels.disk import slots
 from .kernels.distinct import stable_sequences
 from .kernels.layout import DTYPES, FLOAT32, LINE_BYTES
-from .kernels.stamps import read_stamps
-from .protocol.sharding import split_by_shard
 from .threads import one_thread_ids, run_tasks, threads_for
 
 # A task's row addresses should stay in the first two caches.
@@ -66,11 +64,9 @@ class Readable(Protocol):
     source: RowSource
     is_served: bool
     is_tiered: bool
+    cache_rows: int
 
     def readable_view(self) -> ReadableView | None: ...
-
-
-Table = TypeVar("Table", bound=Readable)
 
 
 class _ThisProcess:
@@ -91,18 +87,21 @@ def new_floats(*shape: int) -> Floats:
 
 
 @functools.cache
-def _ids_per_task(dim: int) -> int:
+def ids_per_task(dim: int) -> int:
     """So few that the first values of all would fit."""
     return min(_IDS_PER_TASK, pooling.MOST_SPARE_BYTES // (8 * dim))
 
 
-class _Views:
+class Views:
     """Each table's view, which stays mapped for as long as this object lives."""
 
     def __init__(self, views: Sequence[Any]) -> None:
         self._views, self._listed = views, packed([view.address for view in views])
         self.address, self.dtypes = self._listed.address, frozenset(view.dtype for view in views)
         self.has_layers = any(view.is_layered for view in views) or None
+
+    def are_those_of(self, other: "Views") -> bool:
+        return other is self or list(map(id, self._views)) == list(map(id, other._views))
 
 
 class Readers:
@@ -112,17 +111,31 @@ class Readers:
         self.sharing, self.dim = sharing_of(tables), tables[0].dim
         self.tables = self.sharing.distinct(tables)
         self.sources = {table.source for table in self.tables}
-        self.views: _Views | None = None
+        self.views: Views | None = None
         self.tiered = [n for n, table in enumerate(self.tables) if table.is_tiered]
 
     @cached_attribute
     def locks(self) -> LockSet:
         return LockSet(self.tables)
 
-    def find_views(self) -> _Views | None:
+    @cached_attribute
+    def has_caches(self) -> bool:
+        return any(table.cache_rows for table in self.tables)
+
+    def stable_views(self) -> tuple[Views | None, int]:
+        """The present views, and their `stable_sequences`."""
+        views, count = self.views, len(self.tables)
+        for source in self.sources:
+            source.check_alive()
+        before = stable_sequences(count, views.address, 0) if views else -1
+        if before < 0 and (views := self.find_views()):
+            before = stable_sequences(count, views.address, 0)
+        return views, before
+
+    def find_views(self) -> Views | None:
         """None unless all can be read in place."""
         self.views, views = None, [table.readable_view() for table in self.tables]
-        self.views = found = _Views(views) if all(views) else None
+        self.views = found = Views(views) if all(views) else None
         return found
 
 
@@ -132,6 +145,15 @@ def _routines(dim: int, dtypes: frozenset[int], *how: Any) -> Packed:
     the cache at once, it keeps only one's result."""
     routine = pooling.copy_rows if len(how) == 1 else pooling.pool_bags
     return packed(routine(dim, n, *how) if n in dtypes else 0 for n in range(len(DTYPES)))
+
+
+def _is_streamed(out: Floats, dim: int) -> bool:
+    """A large result goes past the cache, which saves reading it first."""
+    return out.nbytes >= _STREAMED_BYTES and (address(out) | 4 * dim) % LINE_BYTES == 0
+
+
+def copying_routines(dim: int, dtypes: frozenset[int], out: Floats) -> Packed:
+    return _routines(dim, dtypes, _is_streamed(out, dim))
 
 
 class _Lookup:
@@ -185,18 +207,10 @@ class _Lookup:
 
     def _read(self, is_locked: bool = False) -> bool:
         """Returns whether it has read one state of the tables."""
-        readers, views = self.readers, self.readers.views
-        count = len(readers.tables)
-        for source in readers.sources:
-            source.check_alive()
-        before = stable_sequences(count, views.address, 0) if views else -1
-        if before < 0 or views is None:
-            if not (views := readers.find_views()):
-                return False
-            before = stable_sequences(count, views.address, 0)
-            if before < 0 and not is_locked:
-                return False
-        lists = 0
+        readers = self.readers
+        (views, before), count, lists = readers.stable_views(), len(readers.tables), 0
+        if views is None or (before < 0 and not is_locked):
+            return False
         if self._expected is not None and not views.has_layers:
             self.distinct = DistinctIds(self.bags, readers.sharing, views.address)
             lists = self.distinct.lists
@@ -232,9 +246,8 @@ class _Lookup:
         self, sources: int, dtypes: frozenset[int], is_fetched: bool, has_layers: bool | None = None
     ) -> int:
         bags, dim, out, distinct = self.bags, self.readers.dim, address(self.out), self.distinct
-        # A large result goes past the cache, which saves reading it first.
-        streamed = self.out.nbytes >= _STREAMED_BYTES and (out | 4 * dim) % LINE_BYTES == 0
-        size, samples_per_task = bags.size, _ids_per_task(dim)
+        streamed = _is_streamed(self.out, dim)
+        size, samples_per_task = bags.size, ids_per_task(dim)
         if bags.offsets is None or self._is_flat:
             routines = _routines(dim, dtypes, streamed)
         else:
@@ -264,7 +277,7 @@ class SmallLookups:
     """`pool` for one id in each bag, with the least Python."""
 
     def __init__(self, features: int, dim: int, padding_id: int | None) -> None:
-        self._features, self._dim, self._samples_per_task = features, dim, _ids_per_task(dim)
+        self._features, self._dim, self._samples_per_task = features, dim, ids_per_task(dim)
         self._padding = padding_id is not None, padding_id or 0
         self._most_samples = one_thread_ids(dim) // features
 
@@ -289,15 +302,6 @@ class SmallLookups:
         return out if stable_sequences(count, views.address, 0) == before else None
 
 
-def distinct_ids(
-    tables: Sequence[Table], bags: Bags
-) -> tuple[list[tuple[Table, Words]], NDArray[np.int32]]:
-    """Each table's distinct ids, and for each id of the bags its place among them all."""
-    sharing = sharing_of(tables)
-    found = DistinctIds(bags, sharing)
-    return list(zip(sharing.distinct(tables), found.by_table(), strict=True)), found.places(bags)
-
-
 @profiled("fetch rows")
 def fetch_rows(wanted: Iterable[tuple[Readable, Words]], out: Floats) -> None:
     """Fill `out` with the rows of these tables' ids, one table after another."""
@@ -315,7 +319,7 @@ def read_lists(tables: Sequence[Readable], counts: Sequence[int], ids: Words, ou
     pairs = zip(tables, counts, strict=True)
     for (dim, _), group in groupby(pairs, lambda pair: (pair[0].dim, pair[0].is_tiered)):
         alike, own = zip(*group, strict=True)
-        sizes, most, total = np.array(own, np.int64), _ids_per_task(dim), sum(own)
+        sizes, most, total = np.array(own, np.int64), ids_per_task(dim), sum(own)
         steps = most * np.arange(max(own) // most + 1)
         starts = (sizes.cumsum() - sizes)[:, None] + np.minimum(steps, sizes[:, None])
         bags = Bags(ids[:total], len(alike), np.append(starts, total))
@@ -351,8 +355,6 @@ def pool_distinct_rows(readers: Readers, bags: Bags) -> tuple[Floats, Floats, ND
     assert each.distinct is not None
     places = each.distinct.places(bags)
     rows[-1] = 0
-    if bags.padding_id is not None:
-        places[bags.ids.reshape(-1) == bags.padding_id] = len(rows) - 1
     return each.out, rows, places
 
 
@@ -398,17 +400,3 @@ def _run_on_fetched_rows(lookups: Sequence[_Lookup]) -> Floats:
     for each, start in zip(lookups, starts, strict=False):
         each.run_on(rows[start:])
     return rows
-
-
-def stamps_of(views: list[ReadableView], ids: Words) -> Words:
-    """For caches: a number for each row that changes whenever the row does, whoever writes it.
-
-    Takes a table's `shard_views`. Stamps compare only between the same view objects.
-    """
-    stamps = np.empty(len(ids), np.int64)
-    for view, places in zip(views, split_by_shard(ids, len(views)), strict=True):
-        own = ids[places]
-        found = np.empty(len(own), np.int64)
-        read_stamps(view.address, address(own), found)
-        stamps[places] = found
-    return stamps

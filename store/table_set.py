@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from ..core.process.locks import LockSet, cached_attribute
+from .arrivals import arriving, take_in
 from .backend import StepPlan
 from .bags import sharing_of
 from .commit.pending import sent, settle_steps
@@ -19,9 +20,9 @@ class Route:
     """Who applies a step of these tables. A place is that of a table's rate."""
 
     def __init__(self, handles: Sequence[TableHandle]) -> None:
-        plan, places = StepPlan(), {handle.gradient: n for n, handle in enumerate(handles)}
+        plan, places = StepPlan(), {handle.buffer: n for n, handle in enumerate(handles)}
         for handle in dict.fromkeys(handles):
-            handle.backend.add_to_step(plan, handle.gradient)
+            handle.backend.add_to_step(plan, handle.buffer)
         gradients = [gradient for _, gradient in plan.local]
         self.local = UpdatePlan([table for table, _ in plan.local], gradients)
         # None if that is all of them, in order.
@@ -45,10 +46,17 @@ class TableSet:
         self._parts: dict[tuple[int, ...], TableSet] = {}
         self._route: Remembered[Route] = Remembered()
 
-    @cached_attribute
+    @property
     def gradients(self) -> Gradients:
+        if arriving:
+            with self.locks.held():
+                take_in(self.distinct)
+        return self._gradients
+
+    @cached_attribute
+    def _gradients(self) -> Gradients:
         """On first use, since it loads a kernel, which inferring an op's outputs must not do."""
-        return Gradients([handle.gradient for handle in self.handles])
+        return Gradients([handle.buffer for handle in self.handles])
 
     def part(self, features: Sequence[int]) -> "TableSet":
         key = tuple(features)
@@ -65,6 +73,10 @@ class TableSet:
 
     def readers(self) -> Readers:
         self.settle()
+        return self._readers.get(self._new_readers)
+
+    def present_readers(self) -> Readers:
+        """Without waiting for steps, for a caller that will check what they change."""
         return self._readers.get(self._new_readers)
 
     def route(self) -> Route:

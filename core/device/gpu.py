@@ -2,7 +2,9 @@
 
 import os
 import threading
+import weakref
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -24,6 +26,8 @@ class Gpu:
         self.to_device_in_torch = torch_module().ExternalStream(self.to_device, index)
         self._lock = threading.RLock()
         self._uploads: deque[tuple[Any, list[Block], list[Any]]] = deque()
+        self._lent: dict[int, tuple[Any, Callable[[], None]]] = {}
+        self._returned: deque[Any] = deque()
         # The buffers of failed copies. The GPU may still use them, so they are never freed.
         self.leaked: list[Any] = []
 
@@ -36,9 +40,11 @@ class Gpu:
 
     def pinned(self, size: int) -> Block | None:
         """A pinned buffer, or None. It may wait for uploads to end, but never for other callers."""
-        if not size or not self.pool.could_hold(size):
-            return None
         with self._lock:
+            while self._returned:
+                self._lent.pop(id(self._returned.popleft()))[1]()
+            if not size or not self.pool.could_hold(size):
+                return None
             while self._uploads and self.driver.is_complete(self._uploads[0][0]):
                 self._end_upload()
             while (block := self.pool.take(size)) is None and self._uploads:
@@ -49,6 +55,12 @@ class Gpu:
     def hold_until(self, event: Any, blocks: list[Block], sources: list[Any]) -> None:
         """Keep an upload's buffers until `event` completes, then free them and the event."""
         self._uploads.append((event, blocks, sources))
+
+    def close_after(self, owner: object, close: Callable[[], None]) -> None:
+        """Calls `close` when buffers are next asked for after the owner has gone."""
+        # A C function, since Python swallows a Ctrl-C that arrives in a weak reference's callback.
+        reference = weakref.ref(owner, self._returned.append)
+        self._lent[id(reference)] = reference, close
 
     def _end_upload(self) -> None:
         event, blocks, _ = self._uploads.popleft()

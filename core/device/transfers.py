@@ -104,6 +104,18 @@ class Download(_Transfer):
                 self._order(self._stream, None)
         return out
 
+    def start_lasting(self, tensor: torch.Tensor) -> NDArray[Any]:
+        """In place of `with`: the transfer is closed once the array and its views are gone."""
+        try:
+            pinned = self.start(tensor)
+        except BaseException:
+            self.close()
+            raise
+        # Through a memoryview, so that views keep this very array alive.
+        whole = np.frombuffer(pinned.data, pinned.dtype)
+        self._gpu.close_after(whole, self.close)
+        return whole.reshape(pinned.shape)
+
     @profiled("wait for copies")
     def wait(self) -> None:
         if self._held:
@@ -116,10 +128,28 @@ class Upload(_Transfer):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device, False)
 
+    def send(
+        self, *arrays: NDArray[Any], earlier: Sequence[torch.Tensor] = ()
+    ) -> list[torch.Tensor]:
+        """Upload arrays for the current stream. Call it once, and do not use them afterwards.
+
+        That stream may then also use the `earlier` results of `send_ahead`, which came first.
+        """
+        tensors, consumer = (
+            self._start(arrays, self._gpu.current_handle()),
+            self._gpu.current_stream(),
+        )
+        for tensor in (*tensors, *earlier):
+            tensor.record_stream(consumer)
+        return tensors
+
+    def send_ahead(self, *arrays: NDArray[Any]) -> list[torch.Tensor]:
+        """Like `send`, but no stream waits for them yet."""
+        return self._start(arrays, None)
+
     @profiled("start copies to the device")
-    def send(self, *arrays: NDArray[Any]) -> list[torch.Tensor]:
-        """Upload arrays for the current stream. Call it once, and do not use them afterwards."""
-        sources, consumer = list(map(self._pinned, arrays)), self._gpu.current_stream()
+    def _start(self, arrays: Sequence[NDArray[Any]], consumer: int | None) -> list[torch.Tensor]:
+        sources = list(map(self._pinned, arrays))
         # Allocate on the copy stream: the current stream's memory may still be in use by its
         # kernels, and waiting for them would end the overlap. Without `device`, leaving `stream`
         # would select this thread's own device and create a context there.
@@ -136,9 +166,7 @@ class Upload(_Transfer):
                     if source.nbytes:
                         ends = tensor.data_ptr(), address(source)
                         self._driver.call("cuMemcpyHtoDAsync", *ends, source.nbytes, self._stream)
-            self._order(self._stream, self._gpu.current_handle())
-        for tensor in tensors:
-            tensor.record_stream(consumer)
+            self._order(self._stream, consumer)
         event, blocks = self._event, self._blocks
         self._event, self._blocks, self._held = None, [], []
         self._gpu.hold_until(event, blocks, sources)

@@ -111,7 +111,7 @@ class Match:
         self.differences[LEFT_OVER].append(old if new == old else f"{old} (renamed to {new})")
 
     def _match_counts(self, key: str, table: Table, saved: TableOutline) -> None:
-        if (counts := table._handle.gradient.is_counted) != saved["count"]:
+        if (counts := table._handle.buffer.is_counted) != saved["count"]:
             self.differences[MISSING if counts else LEFT_OVER].append(f"the counts of {key}")
 
     def _match_weights(self, model: torch.nn.Module, saved: State) -> None:

@@ -131,7 +131,7 @@ class StandIn(torch.Tensor):
     @classmethod
     def of(cls, link: Link) -> Self:
         stand_in = torch.zeros(1, dtype=torch.float32, device="cpu").as_subclass(cls)
-        stand_in._link, gradient = link, link.tables[0]._handle.gradient
+        stand_in._link, gradient = link, link.tables[0]._handle.buffer
         frozen.discard(gradient)
         weakref.finalize(link, frozen.discard, gradient).atexit = False
         return stand_in
@@ -155,7 +155,7 @@ class StandIn(torch.Tensor):
 
     @property
     def requires_grad(self) -> bool:
-        return self._link.tables[0]._handle.gradient not in frozen
+        return self._link.tables[0]._handle.buffer not in frozen
 
     @requires_grad.setter
     @hidden_from_compile
@@ -170,7 +170,7 @@ class StandIn(torch.Tensor):
                 )
             return
         run_eagerly("freezes or thaws a sparse optimizer's parameters; do that outside")
-        (frozen.discard if value else frozen.add)(self._link.tables[0]._handle.gradient)
+        (frozen.discard if value else frozen.add)(self._link.tables[0]._handle.buffer)
 
     def requires_grad_(self, mode: bool = True) -> Self:
         self.requires_grad = mode

@@ -61,7 +61,7 @@ class Link:
         """Ranks must agree on this, and a graph must not depend on it."""
         if anchor.requires_grad and (is_recording() or any(map(is_joint, self.tables))):
             return True
-        return any(table._handle.gradient.recorded for table in self.tables)
+        return any(table._handle.has_gradient for table in self.tables)
 
     def note_use(self, own: torch.Tensor | None) -> None:
         """A dense update has read the gradient. The next backward pass changes its version."""

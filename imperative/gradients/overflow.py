@@ -15,6 +15,7 @@ from ...core.device.gpu import wait_for_current_streams
 from ...core.torch_private import unsupported
 from ...core.torch_private.training import scaler_check
 from ...store.gradients import GradientBuffer
+from ...store.handles import TableHandle
 from ..table import Table
 from ..tracing.context import refuse_in_trace
 from . import together
@@ -28,7 +29,7 @@ class OverflowCheck:
     """What `GradScaler` has found in the tables of one optimizer."""
 
     def __init__(self) -> None:
-        self._gradients: dict[GradientBuffer, None] = {}
+        self._handles: dict[TableHandle, None] = {}
         # The scaler's own flag, from which `update()` will choose the next scale.
         self._found_inf: torch.Tensor | None = None
         # Whether any rank overflowed, if `average_gradients` has told since the last step.
@@ -37,7 +38,7 @@ class OverflowCheck:
         self.is_combined = False
 
     def link_to(self, table: Table) -> Link:
-        self._gradients[table._handle.gradient] = None
+        self._handles[table._handle] = None
         link = Link((table,), is_strict=True)
         link.overflow = self
         return link
@@ -47,7 +48,7 @@ class OverflowCheck:
 
     def finds_overflow(self) -> bool:
         """Also a dense NaN that clipping has spread to the tables after the scaler's check."""
-        return any(map(_has_overflowed, self._gradients))
+        return any(_has_overflowed(handle.gradient) for handle in self._handles)
 
     def must_skip(self) -> bool:
         if scaler_check is None:

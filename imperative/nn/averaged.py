@@ -123,5 +123,5 @@ def _copy_rows(own: Table, table: Table) -> None:
 def _put(own: Table, table: Table, ids: torch.Tensor, rows: torch.Tensor) -> None:
     """With the model's latest counts."""
     own.put(ids, rows)
-    if own._handle.gradient.is_counted:
+    if own._handle.buffer.is_counted:
         apply(TableSetCounts(own._reference), ids, table.counts(ids))

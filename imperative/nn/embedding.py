@@ -1,6 +1,6 @@
 """`Embedding` and `EmbeddingBag`: modules over one table."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -74,10 +74,13 @@ class OneTableModule(OneDimModule):
     def _tables_of(self, features: Iterable[Any]) -> tuple[Table, ...]:
         return (self.table,)
 
+    def _arguments_in(self, given: Any) -> Sequence[Any]:
+        """Several come as a tuple, or as a list that a DataLoader has made of one."""
+        are_several = isinstance(given, tuple | list) and given and torch.is_tensor(given[0])
+        return given if are_several and given[0].ndim else (given,)
+
     def _ids_in(self, given: Any) -> Iterable[tuple[Table, torch.Tensor]]:
-        """Several arguments come as a tuple, or as a list that a DataLoader has made of one."""
-        if isinstance(given, tuple | list) and given and torch.is_tensor(given[0]):
-            given = given[0] if given[0].ndim else given
+        given = self._arguments_in(given)[0]
         return [(self.table, as_ids(unnested(given)[0] if is_nested(given) else given))]
 
 

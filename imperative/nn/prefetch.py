@@ -1,7 +1,10 @@
 """`prefetch`: readies the rows of coming batches while the present one is computed."""
 
 import contextlib
+import functools
+import itertools
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from queue import SimpleQueue
@@ -13,9 +16,11 @@ from ...core.checks import check_int
 from ...core.dispatch import apply
 from ...core.errors import InvalidArgumentError, SparseloomError
 from ...core.process.cores import move_to, other_cores
+from ...ops.support.gpu.rows import Ahead
 from ...ops.table.rows import PrefetchRows
 from ..conversion import as_ids
 from ..table import Table, references
+from .sending_ahead import sender, sends_ahead
 from .table_module import TableModule
 
 T = TypeVar("T")
@@ -30,16 +35,43 @@ _CHECKED_BATCHES = 4
 _JOIN_SECONDS = 5.0
 
 
+class _Task:
+    """Work for a thread. The lookup of the batch will meet any fault of ours too, and report it."""
+
+    def __init__(self, work: Callable[[], Any]) -> None:
+        self._work, self._is_done = work, threading.Event()
+        self._result: Any = None
+        self._failure: Exception | None = None
+        # Linux tends to wake a reader on the loop's core, where it holds up the step.
+        self._cores = other_cores()
+
+    def run(self, is_wanted: bool) -> None:
+        try:
+            with contextlib.suppress(SparseloomError):
+                if is_wanted:
+                    move_to(self._cores)
+                    self._result = self._work()
+        except Exception as error:
+            self._failure = error
+        finally:
+            self._is_done.set()
+
+    def result(self) -> Any:
+        self._is_done.wait()
+        if self._failure is not None:
+            raise self._failure
+        return self._result
+
+
 class _Job:
-    """One batch, whose rows a thread is to read."""
+    """One batch, whose rows threads are to read from disk, or to send to a GPU."""
 
     def __init__(self, batch: Any, given: Any, found: Ids) -> None:
-        self.batch, self.given, self.is_ready = batch, given, threading.Event()
+        self.batch, self.given = batch, given
         # Copies, since the caller may change a batch while a thread reads it.
         self.found = [(table, ids.clone()) for table, ids in found]
-        self.failure: Exception | None = None
-        # Linux tends to wake a reader on the loop's core, where it holds up the step.
-        self.cores = other_cores()
+        self.reading = _Task(functools.partial(_read_from_disk, self.found)) if found else None
+        self.sending: _Task | None = None
 
     def require_unchanged(self, found: Ids) -> None:
         if not all(torch.equal(a, b) for (_, a), (_, b) in zip(found, self.found, strict=False)):
@@ -56,8 +88,9 @@ def prefetch(
     ids: Callable[[T], Any] | None = None,
     depth: int = 2,
 ) -> Generator[T, None, None]:
-    """Yield the batches in order, while threads read the rows of those to come from disk.
+    """Yield the batches in order, while threads ready the rows of those to come.
 
+    They read rows from disk, and for a module on a GPU they send it the next batch's rows.
     It is a hint, which changes no result and is right for every kind of table.
 
     Args:
@@ -92,11 +125,13 @@ def prefetch(
                 f"prefetch cannot find the ids in a batch: {error}. Pass ids=, a function that "
                 "gives the module's input"
             ) from error
-        return [(table, own) for table, own in found if table._handle.backend.is_tiered]
+        return list(found)
 
     tables = [owner] if isinstance(owner, Table) else owner._tables_by_prefix().values()
-    if depth and any(table._handle.backend.is_tiered for table in tables):
-        return _ahead(iter(batches), ids, ids_in, depth)
+    is_on_disk = any(map(_is_on_disk, tables))
+    on_gpu = owner if isinstance(owner, TableModule) and sends_ahead(owner) else None
+    if depth and (is_on_disk or on_gpu is not None):
+        return _ahead(iter(batches), ids, ids_in, depth, is_on_disk, on_gpu)
     return (batch for batch in batches)
 
 
@@ -118,59 +153,77 @@ def _ahead(
     input_of: Callable[[T], Any] | None,
     ids_in: Callable[[Any], Ids],
     depth: int,
+    is_on_disk: bool,
+    on_gpu: TableModule | None,
 ) -> Generator[T, None, None]:
-    jobs: SimpleQueue[_Job | None] = SimpleQueue()
+    reads: SimpleQueue[_Task | None] = SimpleQueue()
+    sends: SimpleQueue[_Task | None] = SimpleQueue()
     waiting: deque[_Job] = deque()
     failure: Exception | None = None
-    is_closed, unchecked = threading.Event(), _CHECKED_BATCHES
+    offered: weakref.WeakSet[Ahead] = weakref.WeakSet()
+    is_closed, taken = threading.Event(), 0
     settings: dict[str, Any] = {"name": "sparseloom-prefetch", "daemon": True}
-    readers = [
-        threading.Thread(target=_read_rows, args=(jobs, is_closed), **settings)
-        for _ in range(_READERS)
-    ]
+    queues = [reads] * (_READERS * is_on_disk) + [sends] * (on_gpu is not None)
+    threads = [threading.Thread(target=_work, args=(own, is_closed), **settings) for own in queues]
+
+    def start_sending(job: _Job) -> None:
+        if on_gpu is not None and job.sending is None and (work := sender(on_gpu, job.given)):
+            job.sending = _Task(work)
+            sends.put(job.sending)
+
     try:
-        for reader in readers:
-            reader.start()
+        for thread in threads:
+            thread.start()
         while waiting or failure is None:
             while failure is None and len(waiting) <= depth:
                 try:
                     batch = next(batches)
                     given = batch if input_of is None else input_of(batch)
-                    waiting.append(_Job(batch, given, ids_in(given)))
-                    jobs.put(waiting[-1])
+                    is_checked = (taken := taken + 1) <= _CHECKED_BATCHES
+                    job = _Job(batch, given, ids_in(given) if is_on_disk or is_checked else [])
+                    waiting.append(job)
+                    if is_on_disk and job.reading is not None:
+                        reads.put(job.reading)
                 except Exception as error:
                     failure = error
             if waiting:
                 job = waiting.popleft()
-                if (unchecked := unchecked - 1) >= 0:
+                if taken - len(waiting) <= _CHECKED_BATCHES:
                     job.require_unchanged(ids_in(job.given))
-                job.is_ready.wait()
-                if job.failure is not None:
-                    raise job.failure
+                if is_on_disk and job.reading is not None:
+                    job.reading.result()
+                # Only one batch ahead: each step in between would make more of its rows stale.
+                for each in (job, *itertools.islice(waiting, 1)):
+                    start_sending(each)
+                for ahead in (job.sending and job.sending.result()) or ():
+                    offered.add(ahead)
+                    ahead.offer()
                 yield job.batch
         if not isinstance(failure, StopIteration):
             raise failure
     finally:
         failure = None
         is_closed.set()
-        for _ in readers:
-            jobs.put(None)
-        for reader in readers:
-            if reader.is_alive() and reader is not threading.current_thread():
-                reader.join(_JOIN_SECONDS)
+        for ahead in list(offered):
+            ahead.withdraw()
+        for own in queues:
+            own.put(None)
+        for thread in threads:
+            if thread.is_alive() and thread is not threading.current_thread():
+                thread.join(_JOIN_SECONDS)
 
 
-def _read_rows(jobs: SimpleQueue[_Job | None], is_closed: threading.Event) -> None:
-    for job in iter(jobs.get, None):
-        try:
-            # The lookup of the batch will meet the same fault, and report it.
-            with contextlib.suppress(SparseloomError):
-                if job.found and not is_closed.is_set():
-                    move_to(job.cores)
-                    tables, ids = zip(*job.found, strict=True)
-                    apply(PrefetchRows(references(tables)), *ids)
-        except Exception as error:
-            job.failure = error
-        finally:
-            job.is_ready.set()
-            del job  # or an idle thread would keep its batch
+def _is_on_disk(table: Table) -> bool:
+    return table._handle.backend.is_tiered
+
+
+def _read_from_disk(found: Ids) -> None:
+    if on_disk := [each for each in found if _is_on_disk(each[0])]:
+        tables, ids = zip(*on_disk, strict=True)
+        apply(PrefetchRows(references(tables)), *ids)
+
+
+def _work(tasks: SimpleQueue[_Task | None], is_closed: threading.Event) -> None:
+    for task in iter(tasks.get, None):
+        task.run(not is_closed.is_set())
+        del task  # or an idle thread would keep its batch

@@ -44,7 +44,7 @@ def tables_left_out() -> Iterator[None]:
 
 
 def _keys_of(table: Table) -> tuple[str, ...]:
-    return KEYS if table._handle.gradient.is_counted else KEYS[:-1]
+    return KEYS if table._handle.buffer.is_counted else KEYS[:-1]
 
 
 def _tensors_of(table: Table, destination: dict[str, Any], prefix: str) -> list[torch.Tensor]:

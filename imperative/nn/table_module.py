@@ -132,6 +132,10 @@ class TableModule(ModuleWithOwnKeys):
         """The ids that a call with this input would look up, by feature."""
         raise NotImplementedError
 
+    def _arguments_in(self, given: Any) -> Sequence[Any]:
+        """Those of `forward`, from what `prefetch` takes to be the module's input."""
+        return (given,)
+
     def _live_anchor(self, is_compiling: bool) -> torch.Tensor:
         if (self._is_averaged or not is_compiling) and self._watch is not None:
             self._watch.check()

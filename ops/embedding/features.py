@@ -20,7 +20,7 @@ from ...store.kernels.bags import MODES
 from ...store.table_set import TableSet
 from ..support.effects import reads_rows, writes_gradients
 from ..support.on_tables import OnTables
-from ..support.pooling import pool_by_feature
+from ..support.pooling import pool_by_feature, pools_on_gpu, record_gradient
 from ..support.tensors import Typed, expect, on_host, to_array, to_arrays
 from .lookup import note_backward
 
@@ -154,12 +154,20 @@ def _record(op: RecordFeatureGradients, *inputs: torch.Tensor) -> tuple[torch.Te
     grads, bags, winners = op.parts(inputs)
     known: _Grouped | None = op.__dict__.pop("_grouped", None)
     groups = known.groups if known and all(map(is_, known.inputs, bags)) else op.groups(bags)
-    best = dict(zip(op.with_winners, map(to_array, winners), strict=True))
-    with on_host(*grads, contiguous=False) as arrays, op.table_set().locks.held():
+    best = dict(zip(op.with_winners, winners, strict=True))
+    if all(map(pools_on_gpu, grads)):
         for features, tables, own in groups:
-            dim = tables.handles[0].dim
-            gradients = [arrays[n].reshape(-1, dim) for n in features]
-            tables.gradients.add(own, gradients, [best[n] for n in features if n in best])
+            by_sample = (own.batch, tables.handles[0].dim)
+            grad = torch.stack([grads[n].reshape(by_sample) for n in features], 1)
+            chosen = torch.stack([best[n] for n in features], 1) if features[0] in best else None
+            record_gradient(tables, own, grad, chosen)
+    else:
+        with on_host(*grads, contiguous=False) as arrays, op.table_set().locks.held():
+            for features, tables, own in groups:
+                gradients = [arrays[n].reshape(-1, tables.handles[0].dim) for n in features]
+                tables.gradients.add(
+                    own, gradients, [to_array(best[n]) for n in features if n in best]
+                )
     note_backward(op.table_set().handles[0])
     return (torch.empty(0, dtype=op.anchor_dtype, device=op.anchor_device),)
 
@@ -170,6 +178,10 @@ class FeatureLookups(OnFeatures):
 
     frozen: bool = False
     trains: bool = False
+
+    def requests(self, inputs: Sequence[torch.Tensor]) -> list[tuple[TableSet, Bags]]:
+        self.shapes(inputs)
+        return [(group.tables, group.bags) for group in self.groups(inputs)]
 
     def recording(self, used: tuple[int, ...], anchor: Typed) -> RecordFeatureGradients:
         key = used, anchor.dtype, str(anchor.device)

@@ -20,9 +20,10 @@ from ...store.kernels.bags import MODES
 from ...store.lookups import SmallLookups
 from ...store.table_set import TableSet
 from ..support.effects import reads_rows, writes_gradients
+from ..support.gpu.downloaded import downloaded_bags, remember_download
 from ..support.on_tables import OnTables
-from ..support.pooling import pool_beside
-from ..support.tensors import Typed, expect, is_plain_ids, on_host, to_array, to_arrays, to_ids
+from ..support.pooling import pool_beside, record_gradient
+from ..support.tensors import Typed, expect, is_plain_ids, to_array, to_arrays, to_ids
 
 _PASSES_BEFORE_WARNING = 50
 # The weights' gradient is computed in pieces of about this many products.
@@ -155,15 +156,9 @@ def note_backward(handle: TableHandle) -> None:
 def _record(op: RecordGradient, grad: torch.Tensor, *inputs: torch.Tensor) -> tuple[torch.Tensor]:
     tables = op.checked_tables()
     count = _count_bag_inputs(op, tables.handles[0].dim, grad, inputs)
-    bags = op.checked_bags(inputs[:count])
-    winners = to_array(inputs[count]) if count < len(inputs) else None
-    if grad.is_cpu:
-        with tables.locks.held():
-            tables.gradients.add(bags, to_array(grad, contiguous=False), winners)
-    else:
-        # Summed on the host too: a GPU would add in any order, and reruns would differ.
-        with on_host(grad) as (gradients,), tables.locks.held():
-            tables.gradients.add(bags, gradients, winners)
+    bags = None if grad.is_cpu else downloaded_bags(tables, op, inputs[:count])
+    bags = bags or op.checked_bags(inputs[:count])
+    record_gradient(tables, bags, grad, inputs[count] if count < len(inputs) else None)
     note_backward(tables.handles[0])
     return (torch.empty(0, dtype=op.anchor_dtype, device=op.anchor_device),)
 
@@ -246,6 +241,9 @@ class PooledLookup(Pooling):
     distinct_rows: bool = False
     trains: bool = False
 
+    def requests(self, inputs: Sequence[torch.Tensor]) -> list[tuple[TableSet, Bags]]:
+        return [(self.checked_tables(), self.bags(inputs))]
+
 
 def _check_inputs(op: PooledLookup, anchor: Typed, inputs: tuple[Typed, ...]) -> None:
     expect("the anchor", anchor, anchor.dtype, (0,))
@@ -259,6 +257,8 @@ def _run(op: PooledLookup, anchor: torch.Tensor, *inputs: torch.Tensor) -> list[
     _check_inputs(op, anchor, inputs)
     tables, bags = op.checked_tables(), op.bags(inputs)
     beside = inputs[0] if anchor.is_cpu else anchor
+    if op.trains and not beside.is_cpu:
+        remember_download(tables, op, inputs, bags)
     outputs = pool_beside(beside, tables, bags, op.weights_grad, op.trains)
     if op.weights_grad and not op.distinct_rows:
         pooled, rows, places = outputs

@@ -16,9 +16,10 @@ from ...store.bags import Bags
 from ...store.catalog import resolve
 from ...store.table_set import TableSet
 from ..support.effects import reads_rows, writes_gradients
+from ..support.gpu.downloaded import remember_download
 from ..support.on_tables import OnTables
-from ..support.pooling import pool_beside, pool_each
-from ..support.tensors import Typed, expect, on_host, to_ids
+from ..support.pooling import pool_beside, pool_each, record_gradient
+from ..support.tensors import Typed, expect, to_ids
 from .lookup import PooledLookup, Pooling, RecordGradient, note_backward
 
 P = TypeVar("P", bound=Pooling)
@@ -77,6 +78,8 @@ def can_join(members: Sequence[Pooling], ids: Sequence[torch.Tensor], dim: int) 
     first, batch = ids[0], ids[0].shape[:1]
     return (
         len(members) <= _MOST_JOINED_MEMBERS
+        # On a GPU, each member's backward pass takes over what its own lookup has left.
+        and first.is_cpu
         and first.ndim == 2
         and batch[0] * dim * sum(len(op.tables) for op in members)
         <= _MOST_JOINED_FLOATS * len(members)
@@ -124,8 +127,7 @@ def _run_records(op: MergedRecords, *inputs: torch.Tensor) -> list[torch.Tensor]
     bags = Bags(
         to_ids(torch.cat(inputs[1::2], 1)), len(op.tables), padding_id=members[0].padding_id
     )
-    with on_host(torch.cat(inputs[::2], 1)) as (gradients,), tables.locks.held():
-        tables.gradients.add(bags, gradients)
+    record_gradient(tables, bags, torch.cat(inputs[::2], 1))
     for member in members:
         note_backward(resolve(member.tables[0]))
     return [torch.empty(0, dtype=each.anchor_dtype, device=each.anchor_device) for each in members]
@@ -176,9 +178,11 @@ def _run_lookups(op: MergedLookups, *inputs: torch.Tensor) -> Sequence[torch.Ten
         (pooled,) = pool_beside(inputs[0], tables, bags)
         return torch.split_with_sizes_copy(pooled, [part[0] for part in op.parts], 1)  # type: ignore[func-returns-value,return-value]
     pairs = zip(members, shares, strict=True)
-    return pool_each(
-        [(share[0], each.checked_tables(), each.bags(share), each.trains) for each, share in pairs]
-    )
+    requests = [(own[0], each.checked_tables(), each.bags(own), each.trains) for each, own in pairs]
+    for member, share, (beside, own, bags, trains) in zip(members, shares, requests, strict=True):
+        if trains and not beside.is_cpu:
+            remember_download(own, member, share, bags)
+    return pool_each(requests)
 
 
 def _pooled_spec(op: Pooling, bags: Sequence[Typed]) -> TensorSpec:

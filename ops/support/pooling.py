@@ -10,19 +10,20 @@ from ...store.distinct_ids import Expected
 from ...store.handles import TableHandle
 from ...store.lookups import lookup, pool, pool_distinct_rows, pool_together
 from ...store.table_set import TableSet
-from .gpu_lookup import pool_on_device
-from .tensors import to_ids, to_tensor
+from .gpu.gradients import record_on_device
+from .gpu.pooling import pool_on_device
+from .tensors import check_has_data, to_array, to_ids, to_tensor
 
 # A tensor on the result's device, each feature's table, the bags, and whether a gradient follows.
 PoolRequest = tuple[torch.Tensor, TableSet, Bags, bool]
 
 
-def _pools_on_gpu(beside: torch.Tensor) -> bool:
+def pools_on_gpu(beside: torch.Tensor) -> bool:
     return not beside.is_cpu and is_staged(beside.device)
 
 
 def _expected(tables: TableSet, trains: bool) -> Expected | None:
-    return tables.handles[0].gradient.expected if trains else None
+    return tables.handles[0].buffer.expected if trains else None
 
 
 def pool_beside(
@@ -34,8 +35,8 @@ def pool_beside(
 ) -> list[torch.Tensor]:
     """[batch, features, dim], then max pooling's winners. `with_rows` adds the distinct rows, and
     each id's place among them. `trains` says that a gradient will follow."""
-    if _pools_on_gpu(beside):
-        return pool_on_device(tables.handles, bags, beside.device, with_rows)
+    if pools_on_gpu(beside):
+        return pool_on_device(tables, bags, beside.device, with_rows, trains)
     readers = tables.readers()
     expected = _expected(tables, trains)
     arrays = pool_distinct_rows(readers, bags) if with_rows else pool(readers, bags, expected)
@@ -44,8 +45,8 @@ def pool_beside(
 
 def pool_each(requests: Sequence[PoolRequest]) -> list[torch.Tensor]:
     """The pooled rows of several lookups. On the host they share their requests to servers."""
-    if all(_pools_on_gpu(beside) for beside, *_ in requests):
-        return [pool_beside(*request[:3])[0] for request in requests]
+    if all(pools_on_gpu(beside) for beside, *_ in requests):
+        return [pool_beside(*each[:3], trains=each[3])[0] for each in requests]
     arrays = pool_together(
         [
             (tables.readers(), bags, _expected(tables, trains))
@@ -63,11 +64,11 @@ def pool_by_feature(
     trains: bool,
 ) -> list[list[list[torch.Tensor]]]:
     """For each feature of each request, its rows in the given shape, and then any winners."""
-    if _pools_on_gpu(beside):
+    if pools_on_gpu(beside):
         return [
-            [[each[:, n].clone().view(shape) for each in whole] for n, shape in enumerate(shapes)]
+            [[each[n].view(shape) for each in whole] for n, shape in enumerate(shapes)]
             for tables, bags, shapes in requests
-            for whole in [pool_beside(beside, tables, bags)]
+            for whole in [list(map(_by_feature, pool_beside(beside, tables, bags, trains=trains)))]
         ]
     asked = [(tables.readers(), bags, _expected(tables, trains)) for tables, bags, _ in requests]
     return [
@@ -79,9 +80,29 @@ def pool_by_feature(
     ]
 
 
+def _by_feature(pooled: torch.Tensor) -> list[torch.Tensor]:
+    """Copies, which autograd lets a model change in place."""
+    return torch.unbind_copy(pooled, 1)  # type: ignore[func-returns-value,return-value]
+
+
+def record_gradient(
+    tables: TableSet, bags: Bags, grad: torch.Tensor, winners: torch.Tensor | None = None
+) -> None:
+    """Adds a [batch, features, dim] gradient to the tables'."""
+    if pools_on_gpu(grad):
+        check_has_data(grad)
+        record_on_device(
+            tables, bags, grad, winners if winners is None else winners.to(grad.device)
+        )
+        return
+    best = None if winners is None else to_array(winners)
+    with tables.locks.held():
+        tables.gradients.add(bags, to_array(grad, contiguous=False), best)
+
+
 def lookup_beside(handle: TableHandle, ids: torch.Tensor) -> torch.Tensor:
     """Each id's row, on the ids' device."""
-    if _pools_on_gpu(ids):
+    if pools_on_gpu(ids):
         return pool_beside(ids, TableSet([handle]), Bags(to_ids(ids)))[0].view(
             *ids.shape, handle.dim
         )

@@ -41,7 +41,7 @@ class ContributionTerms(NamedTuple):
         cls, handle: TableHandle, participant: Participant, step: int, lr: float, divisor: float
     ) -> "ContributionTerms":
         epochs = list(handle.backend.seen_epochs())
-        is_counted = handle.gradient.is_counted
+        is_counted = handle.buffer.is_counted
         return cls(handle.name, handle.uid, is_counted, epochs, participant, step, lr, divisor)
 
 

@@ -212,13 +212,17 @@ def still_describes(lists: int, bags: int, sharing: int, marks: int) -> bool:
 
 @kernel
 def list_places(lists: int, bags: int, sharing: int, marks: int, starts: int, places: int) -> None:
-    """Give each id its place, as an int32, in the lists joined at `starts`."""
+    """Give each id its place, as an int32, in the lists joined at `starts`.
+
+    Padding gets the place after the last.
+    """
+    end = field(starts, field(sharing, batch.TABLES))
     for feature in range(field(bags, batch.FEATURES)):
         first, step, count = id_span(bags, feature, 0, field(bags, batch.BATCH))
         own, start = marks_of(bags, marks, feature), field(starts, table_of(sharing, feature))
         for i in range(count):
-            place = max(place_in_list(load_u32(own + 4 * i)), 0)
-            store_u32(places + 4 * (first + i * step), start + place)
+            place = place_in_list(load_u32(own + 4 * i))
+            store_u32(places + 4 * (first + i * step), end if place < 0 else start + place)
 
 
 @kernel

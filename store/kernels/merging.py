@@ -242,6 +242,37 @@ def add(
 
 
 @kernel
+def add_sums(
+    cursor: int,
+    tables: int,
+    buffers: int,
+    lists: int,
+    jobs: int,
+    dim: int,
+    routine: int,
+    multiply: int,
+) -> None:
+    """Like `add`, for a row for each distinct id. The routine is `add_single_ids`.
+
+    `jobs` is [tables, 4]: the ids' number, and the addresses of their sums, marks and occurrences.
+    """
+    one = stack_words()
+    store_u32(one, ONE)
+    while True:
+        table = fetch_add(cursor, 1)
+        if table >= tables:
+            return
+        buffer, job = field(buffers, table), jobs + 8 * 4 * table
+        count, marks = field(job, 0), field(job, 2)
+        _begin_recording(buffer, field(lists, table), dim, multiply)
+        is_suspect = run(routine, count, field(job, 1), 4 * dim, marks, buffer + 8 * SUMS, 1, 0, 0)
+        if field(buffer, OCCURRENCES):
+            _count(buffer, marks, count, field(job, 3))
+        if is_suspect and _scale(buffer, dim, multiply, one):
+            store_u32(buffer + 8 * FACTOR, _NAN)
+
+
+@kernel
 def merge_ranks(
     cursor: int, tables: int, ranks: int, jobs: int, parts: int, by: int, divide: int
 ) -> None:

@@ -124,7 +124,7 @@ def _keep_larger(values: Floats, member: int, seen: int, best: Variable, winner:
 
 
 @inlined
-def _to_addresses(
+def to_addresses(
     view: int, bags: int, ids: int, step: int, count: int, rows: int, spare: int, absent: int
 ) -> None:
     """Turn row numbers into addresses, which those of layers are already.
@@ -227,14 +227,14 @@ def pool(
         if has_layers is not None and not lists and field(source, LAYERS):
             layers.to_rows(source, count, rows, spare + spare_bytes)
             if absent or not is_plain:
-                _to_addresses(source, bags, ids, step, count, rows, spare, absent)
+                to_addresses(source, bags, ids, step, count, rows, spare, absent)
         elif is_fetched:
             for i in range(count):
                 id_mark = load_u32(own_marks + 4 * i)
                 row = source + 4 * dim * place_in_list(id_mark)
                 set_field(rows, i, spare if id_mark == PADDING else row)
         elif absent or not is_plain:
-            _to_addresses(source, bags, ids, step, count, rows, spare, absent)
+            to_addresses(source, bags, ids, step, count, rows, spare, absent)
         elif lists and field(source, TIER):
             for i in range(count):
                 row = field(found, place_in_list(load_u32(own_marks + 4 * i)))

@@ -1,6 +1,7 @@
 """The hot-row cache is never stale, and knows when it is of no use."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 import table_servers
@@ -9,6 +10,15 @@ from helpers import assert_equal
 from table_servers import on_stores
 
 import sparseloom as sl
+from sparseloom.ops.support.gpu import rows as device_rows
+from sparseloom.ops.support.gpu.cache import Referee
+
+JUDGED = Referee.is_active
+
+
+@pytest.fixture(autouse=True)
+def whatever_the_timings(monkeypatch):
+    monkeypatch.setattr(Referee, "is_active", True)
 
 
 def zipf(count):
@@ -44,6 +54,7 @@ def test_no_write_of_any_client_leaves_it_stale(store, device, options, request,
     for _ in range(25):
         ids = zipf(30).view(10, 3)
         for _ in range(3):
+            module(ids.to(device))
             expected = [tables[name].lookup(ids[:, n]) for n, name in enumerate("aba")]
             expected = torch.stack(expected, 1) * (ids != 0)[..., None]
             assert_equal(module(ids.to(device)).detach().cpu(), expected)
@@ -64,26 +75,70 @@ def test_hot_rows_stay_and_the_hit_rate_is_reported(store, device):
     assert 0.48 < cache["hit_rate"] == cache["hits"] / (cache["hits"] + cache["misses"]) < 0.6
 
 
-def test_it_steps_aside_in_training_and_comes_back_for_serving(store, device):
+def test_tables_of_one_lookup_and_of_several_share_a_cache(store, device):
+    tables = {name: filled(store, name, cache_rows=64) for name in "abc"}
+    modules = [
+        sl.EmbeddingCollection({name: tables[name] for name in names}, 4).to(device)
+        for names in ("ab", "c", "ba", "bc")
+    ]
+    for module in modules * 3:
+        ids = zipf(20 * len(module.tables)).view(20, -1)
+        expected = [each.lookup(ids[:, n]) for n, each in enumerate(module.tables.values())]
+        assert_equal(module(ids).detach().cpu(), torch.stack(expected, 1))
+    assert all(each.stats()["cache"]["hits"] for each in tables.values())
+
+
+def test_a_write_during_a_lookup_does_not_mix_old_hits_with_new_rows(store, device, monkeypatch):
+    table, ids = store.create_table("t", 4, init="zeros", cache_rows=64), torch.arange(6)
+    table.lookup(ids[:3].to(device))
+    fetch = device_rows.fetch_rows
+
+    def write_and_fetch(*arguments):
+        table.put(ids, torch.ones(6, 4))
+        fetch(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(device_rows, "fetch_rows", write_and_fetch)
+        assert_equal(table.lookup(ids.to(device)).cpu(), torch.ones(6, 4))
+    assert_equal(table.lookup(ids.to(device)).cpu(), torch.ones(6, 4))
+
+
+def test_it_steps_aside_while_it_is_the_slower_and_comes_back(store, device, monkeypatch):
+    """By a clock on which a lookup takes 10, a miss adds a tenth, and a hit saves one."""
     table, ids = filled(store, cache_rows=512), torch.arange(50) * (2**53 + 1)
-    for _ in range(20):
+    readings = []
+
+    def clock():
+        stats = table.stats()["cache"]
+        readings.append(10 * len(readings) + stats["misses"] / 10 - stats["hits"] / 10)
+        return readings[-1]
+
+    monkeypatch.setattr(device_rows, "time", SimpleNamespace(perf_counter=clock))
+    monkeypatch.setattr(Referee, "is_active", JUDGED)
+    for _ in range(30):
         table.lookup(ids.to(device))
         table.update(ids, torch.ones(50, 4))
-    assert table.stats()["cache"] == pytest.approx(
-        {"hit_rate": 0, "hits": 0, "misses": 800, "bypassed": 200, "rows": 50, "is_active": False}
-    )
-    for _ in range(70):
+    trained = table.stats()["cache"]
+    assert (trained["hits"], trained["is_active"]) == (0, False) and trained["bypassed"] > 0
+    for _ in range(120):
         assert_equal(table.lookup(ids.to(device)).cpu(), table.lookup(ids))
-    assert table.stats()["cache"]["hits"] == 9 * 50
+    assert table.stats()["cache"]["is_active"] and table.stats()["cache"]["hits"] > 50 * 50
 
 
-@pytest.mark.parametrize(("cache_rows", "is_active"), [(1024, True), (32, False)])
-def test_a_cache_that_is_still_filling_is_not_judged(store, device, cache_rows, is_active):
-    table = filled(store, cache_rows=cache_rows)
-    for ids in (torch.arange(320) * (2**53 + 1)).split(20):
-        table.lookup(ids.to(device))
-    cache = table.stats()["cache"]
-    assert (cache["hits"], cache["is_active"]) == (0, is_active)
+def share_with_the_cache(referee, lookups, seconds_with, is_filling=False):
+    used = 0
+    for _ in range(lookups):
+        used += (is_active := JUDGED.fget(referee))
+        referee.note(seconds_with if is_active else 1.0, is_filling)
+    return used / lookups
+
+
+def test_the_referee_follows_what_is_faster():
+    referee = Referee()
+    assert share_with_the_cache(referee, 200, 3.0, is_filling=True) == 1
+    assert share_with_the_cache(referee, 20_000, 1.1) < 0.01
+    assert share_with_the_cache(referee, 5000, 0.9) > 0.15
+    assert share_with_the_cache(referee, 20_000, 0.9) > 0.99
 
 
 @on_stores("tcp")

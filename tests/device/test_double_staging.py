@@ -37,14 +37,13 @@ def test_tensors_on_different_devices_are_copied_one_by_one(table, device, drive
     assert table.items()[1].tolist() == [[-2, -2], [-1, -1]]
 
 
-@pytest.mark.parametrize(("cache_rows", "sent"), [(0, 10), (64, 0)])
+@pytest.mark.parametrize(("cache_rows", "sent"), [(0, 11), (64, 0)])
 def test_a_lookup_sends_each_row_once_and_no_cached_one(store, device, driver, cache_rows, sent):
     module = sl.Embedding.from_pretrained(torch.randn(10, 1000), cache_rows=cache_rows).to(device)
     for _ in range(2):
         driver.reset()
         module(torch.arange(500) % 10)
-    assert driver.copies[0][:2] == ("to device", (sent + 1) * 4000)
-    assert sum(size for _, size, _ in driver.copies[1:]) < 4000
+    assert sum(size for _, size, _ in driver.copies) // 4000 == sent
     assert driver.count("cuEventSynchronize") == 0
 
 

@@ -2,7 +2,7 @@ import torch
 from helpers import assert_equal, random_offsets
 
 import sparseloom as sl
-from sparseloom.ops.support import gpu_lookup as device_pooling
+from sparseloom.ops.support.gpu import pooling as device_pooling
 
 
 def test_bags_that_span_pieces_give_the_hosts_maxima_and_winners(device, store, monkeypatch):

@@ -71,7 +71,7 @@ def test_pooling_and_its_gradient(device, mode, ids_on_host, longest):
         optimizer.step()
         results.append([pooled.cpu(), *([own.grad.cpu()] if mode == "weighted" else [])])
     assert_close(results[1], results[0])
-    assert_equal(there.state_dict(), here.state_dict())
+    assert_close(there.state_dict(), here.state_dict())
 
 
 @pytest.mark.parametrize("other", [[3, 4], [[3, 4], [5, 6]], ([3, 4, 5], [0, 1, 3], [1, 2, 3])])

@@ -128,6 +128,20 @@ def _needs_own_kernel(name):
     )
 
 
+def _computing(func, args, kwargs):
+    return func(*args, **kwargs)
+
+
+def _without_computing(func, args, kwargs):
+    """Results of the right shapes, which have no values."""
+    if func._schema.is_mutable:
+        return kwargs.get("out", args[0])
+    args, kwargs = tree_map_only(torch.Tensor, lambda each: each.to("meta"), (args, kwargs))
+    kwargs |= {"device": "meta"} if "device" in kwargs else {}
+    new = lambda each: torch.empty_strided(each.shape, each.stride(), dtype=each.dtype)  # noqa: E731
+    return tree_map_only(torch.Tensor, new, func(*args, **kwargs))
+
+
 def install(driver):
     module, Stream.driver = Module(driver), driver
     _setup_privateuseone_for_python_backend(TYPE, module)
@@ -143,7 +157,7 @@ def install(driver):
         return _over(storage, host, device)
 
     def run(func, *args, **kwargs):
-        with _disable_current_modes(), torch.no_grad():
+        with driver.working(), _disable_current_modes(), torch.no_grad():
             return _run(func, args, kwargs)
 
     def _run(func, args, kwargs):
@@ -182,11 +196,13 @@ def install(driver):
         args, kwargs = tree_map(to_host, (args, kwargs))
         if func.overloadpacket in (aten.empty, aten.empty_strided):
             result = func(*args, **kwargs)
-            result.untyped_storage().fill_(driver.POISON)
+            if not driver.is_idle:
+                result.untyped_storage().fill_(driver.POISON)
             return to_device(result)
         used = [each.data_ptr() for each, _ in originals.values() if each.numel()]
         driver.before_kernel(module.current_stream().cuda_stream, used)
-        return tree_map_only(torch.Tensor, back, func(*args, **kwargs))
+        compute = _without_computing if driver.is_idle else _computing
+        return tree_map_only(torch.Tensor, back, compute(func, args, kwargs))
 
     fallback, library = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
     fallback.fallback(run, "PrivateUse1")

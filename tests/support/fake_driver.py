@@ -6,6 +6,7 @@ overwritten. Breaches of the driver's rules are collected in `breaches`.
 """
 
 import bisect
+import contextlib
 import ctypes
 import functools
 import itertools
@@ -75,7 +76,7 @@ def call(needs_context=True, results=0):
         def run(self, *arguments):
             if name == "cuEventSynchronize":
                 assert self.may_finish.wait(60)
-            with self._lock:
+            with self.working(), self._lock:
                 if (kinds := (name, *map(type, arguments))) not in self.checked:
                     check_signature(name, arguments)
                     self.checked.add(kinds)
@@ -96,6 +97,9 @@ def call(needs_context=True, results=0):
 
 class FakeDriver:
     POISON = 0xFF
+    # As float32 it is a small, usable gradient.
+    HARMLESS = 0x3A
+    is_idle = False
 
     def __init__(self):
         self._lock, self._thread, self._numbers = (
@@ -111,11 +115,36 @@ class FakeDriver:
 
     def reset(self):
         self.calls, self.breaches, self.copies = [], [], []
+        self.seconds = Counter()
         self.fault, self.active_devices = lambda name: None, {0}
         self.may_finish.set()
 
     def count(self, name):
         return sum(called == name for called, _ in self.calls)
+
+    @contextlib.contextmanager
+    def working(self):
+        """Counts, by thread, the time that the host spends on playing the device."""
+        is_outermost, start = not vars(self._thread).get("is_working"), time.perf_counter()
+        self._thread.is_working = True
+        try:
+            yield
+        finally:
+            if is_outermost:
+                self._thread.is_working = False
+                self.seconds[threading.current_thread().name] += time.perf_counter() - start
+
+    @contextlib.contextmanager
+    def idle(self):
+        """For timing the host: kernels and copies touch no memory, so results mean nothing."""
+        self.finish_all()
+        for memory in list(self.pinned.values()):
+            memory.fill(self.HARMLESS)
+        self.is_idle = True
+        try:
+            yield
+        finally:
+            self.is_idle = False
 
     # What `fake_device` tells it.
 
@@ -130,10 +159,12 @@ class FakeDriver:
                 self._allocation(memory.ctypes.data).last_kernel = stream, self._tick(stream)
 
     def freed(self, memory):
-        with self._lock:
+        with self.working(), self._lock:
             if memory.size:
                 self._starts.remove(memory.ctypes.data)
-                self._device.pop(memory.ctypes.data).memory.fill(self.POISON)
+                self._device.pop(memory.ctypes.data)
+                if not self.is_idle:
+                    memory.fill(self.POISON)
 
     def record_stream(self, address, stream):
         with self._lock:
@@ -237,7 +268,7 @@ class FakeDriver:
     @call(results=1)
     def cuMemHostAlloc(self, size, flags):
         assert flags == real.CU_MEMHOSTALLOC_PORTABLE
-        memory = np.full(size, self.POISON, np.uint8)
+        memory = np.full(size, self.HARMLESS if self.is_idle else self.POISON, np.uint8)
         self.pinned[memory.ctypes.data] = memory
         return memory.ctypes.data
 
@@ -278,7 +309,8 @@ class FakeDriver:
             else:
                 ctypes.memset(target, self.POISON, size)
 
-        own.work.append(move)
+        if not self.is_idle:
+            own.work.append(move)
 
     def _tick(self, stream):
         self._streams[stream].after[stream] += 1
