@@ -7,7 +7,16 @@ from typing import Any
 
 import numpy as np
 import torch
-from workload import EPS, LR, Shape, filled_collection, initial_rows, random_ids, raw_ids_of
+from workload import (
+    EPS,
+    LR,
+    Shape,
+    filled_collection,
+    initial_rows,
+    module_inputs,
+    random_ids,
+    raw_ids_of,
+)
 
 import sparseloom as sl
 
@@ -41,11 +50,9 @@ def sparseloom_step(
     else:
         raw_ids = raw_ids_of(shape)
         ids = [raw_ids.gather(1, rows) for rows in batches]
-    collection = filled_collection(shape.dim, raw_ids, **options or {})
+    collection = filled_collection(shape.dim, raw_ids, **options or {}).to(grad.device)
     optimizer = getattr(sl, optimizer_name)(collection, lr=LR, eps=EPS)
-    offsets = torch.arange(shape.tables * shape.batch + 1) * shape.bag
-    inputs = [each.T.contiguous() if shape.bag == 1 else (each.flatten(), offsets) for each in ids]
-    return training_step(collection, inputs, grad, optimizer)
+    return training_step(collection, module_inputs(shape, ids), grad, optimizer)
 
 
 def fbgemm_tables(
@@ -53,17 +60,22 @@ def fbgemm_tables(
     optimizer: str = "EXACT_ROWWISE_ADAGRAD",
     dtype: str = "FP32",
     dims: Sequence[int] = (),
+    on_gpu: bool = False,
 ) -> Any:
+    """For a GPU they lie in managed memory, and the GPU caches a fifth of the rows."""
     from fbgemm_gpu import split_table_batched_embeddings_ops_training as fbgemm
     from fbgemm_gpu.split_embedding_configs import EmbOptimType, SparseType
 
     place = fbgemm.EmbeddingLocation.HOST, fbgemm.ComputeDevice.CPU
+    if on_gpu:
+        place = fbgemm.EmbeddingLocation.MANAGED_CACHING, fbgemm.ComputeDevice.CUDA
     tables = fbgemm.SplitTableBatchedEmbeddingBagsCodegen(
         [(shape.rows, dim, *place) for dim in dims or [shape.dim] * shape.tables],
         optimizer=EmbOptimType[optimizer],
         weights_precision=SparseType[dtype],
         learning_rate=LR,
         eps=EPS,
+        cache_load_factor=0.2,
     )
     rows = functools.cache(initial_rows)
     for weights in tables.split_embedding_weights():
@@ -74,11 +86,11 @@ def fbgemm_tables(
 def fbgemm_step(
     shape: Shape, batches: list[torch.Tensor], grad: torch.Tensor, *how: str
 ) -> Contender:
-    tables, flat_grad = fbgemm_tables(shape, *how), grad.flatten(1)
-    offsets = torch.arange(shape.tables * shape.batch + 1) * shape.bag
+    tables, flat_grad = fbgemm_tables(shape, *how, on_gpu=grad.is_cuda), grad.flatten(1)
+    offsets = torch.arange(shape.tables * shape.batch + 1, device=grad.device) * shape.bag
 
     def step(number: int) -> torch.Tensor:
-        pooled = tables(batches[number].flatten(), offsets)
+        pooled = tables(batches[number].flatten().to(grad.device), offsets)
         pooled.backward(flat_grad)
         return pooled.view(grad.shape)
 
@@ -98,7 +110,7 @@ def torch_step(
     def step(number: int) -> torch.Tensor:
         optimizer.zero_grad()
         pairs = zip(bags, batches[number], strict=True)
-        pooled = torch.stack([bag(ids, offsets) for bag, ids in pairs], dim=1)
+        pooled = torch.stack([bag(ids, offsets) for bag, ids in pairs], dim=1).to(grad.device)
         pooled.backward(grad)
         optimizer.step()
         return pooled

@@ -1,13 +1,31 @@
-"""On a GPU: staging against torch's pinned copies, and a step against `nn.EmbeddingBag`."""
+"""On a GPU: copies against torch's, a step against `nn.EmbeddingBag` and FBGEMM, and the cache."""
 
 import functools
+import importlib.util
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
-from timing import Step, median_ms
-from workload import LR, Shape, filled_collection, initial_rows, raw_ids_of, row_numbers
+from contenders import (
+    Contender,
+    check_agreement,
+    fbgemm_step,
+    sparseloom_step,
+    torch_step,
+    training_step,
+)
+from timing import Step, median_ms, print_head, print_row
+from workload import (
+    EPS,
+    LR,
+    Shape,
+    batches_and_gradient,
+    filled_collection,
+    module_inputs,
+    raw_ids_of,
+    row_numbers,
+)
 
 import sparseloom as sl
 from sparseloom.core.device.driver import require_cuda, torch_module
@@ -16,25 +34,23 @@ from sparseloom.core.device.transfers import Download, Upload
 SIZES = [1 << 20, 16 << 20, 128 << 20]
 SHAPES = [Shape(16), Shape(64), Shape(64, bag=8)]
 STAGING_TARGET, STEP_TARGET = 0.8, 5.0
-ROUNDS, STEPS = 5, 4
-
-Contender = Callable[[int], torch.Tensor]
+ROUNDS, STEPS, FILLING_BATCHES = 5, 4, 40
 
 
-def compare(name: str, ours: Step, theirs: Step, target: float, rounds: int) -> None:
-    """Prints a row. A time lasts until the GPU is idle."""
+def times_of(steps: Mapping[str, Step], rounds: int) -> dict[str, float]:
+    """A time lasts until the GPU is idle."""
 
     def finished(step: Step, number: int) -> None:
         step(number)
         torch_module().synchronize()
 
     threads = torch.get_num_threads()
-    steps = {"ours": ours, "theirs": theirs}
     timed = {who: functools.partial(finished, step) for who, step in steps.items()}
-    our_ms, their_ms = (ms[threads] for ms in median_ms(timed, (threads,), rounds, STEPS).values())
-    ratio = their_ms / our_ms
-    verdict = f"{target:g}: {'met' if ratio >= target else 'missed'}"
-    print(f"| {name} | {our_ms:.3f} | {their_ms:.3f} | {ratio:.2f} | {verdict} |", flush=True)
+    return {who: ms[threads] for who, ms in median_ms(timed, (threads,), rounds, STEPS).items()}
+
+
+def verdict(ratio: float, target: float) -> str:
+    return f"{target:g}: {'met' if ratio >= target else 'missed'}"
 
 
 def compare_staging(device: torch.device, size: int, rounds: int) -> None:
@@ -63,64 +79,81 @@ def compare_staging(device: torch.device, size: int, rounds: int) -> None:
         ("host", download, lambda _: pinned.copy_(on_device, non_blocking=True)),
         ("device", upload, lambda _: on_device.copy_(pinned, non_blocking=True)),
     ):
-        compare(f"{size / 2**20:g} MiB to the {direction}", ours, theirs, STAGING_TARGET, rounds)
+        our_ms, their_ms = times_of({"ours": ours, "theirs": theirs}, rounds).values()
+        name, ratio = f"{size / 2**20:g} MiB to the {direction}", their_ms / our_ms
+        print_row(name, our_ms, their_ms, ratio, verdict(ratio, STAGING_TARGET))
 
 
-def trainer(forward: Contender, optimizer: torch.optim.Optimizer, grad: torch.Tensor) -> Contender:
-    def step(number: int) -> torch.Tensor:
-        optimizer.zero_grad()
-        pooled = forward(number)
-        pooled.backward(grad)
-        optimizer.step()
-        return pooled.detach()
-
-    return step
-
-
-def sparseloom_step(shape: Shape, batches: list[torch.Tensor], grad: torch.Tensor) -> Contender:
+def prefetching_step(shape: Shape, batches: list[torch.Tensor], grad: torch.Tensor) -> Contender:
+    """Takes the batches in order, the first of them twice, as the check and the timing do."""
     raw_ids = raw_ids_of(shape)
     collection = filled_collection(shape.dim, raw_ids).to(grad.device)
-    ids = [raw_ids.gather(1, rows) for rows in batches]
-    offsets = torch.arange(shape.tables * shape.batch + 1) * shape.bag
-    inputs = [each.T.contiguous() if shape.bag == 1 else (each.flatten(), offsets) for each in ids]
-    optimizer = sl.SparseAdagrad(collection, lr=LR, eps=1e-8, initial_accumulator_value=0.1)
-    return trainer(lambda number: collection(inputs[number]), optimizer, grad)
+    inputs = module_inputs(shape, [raw_ids.gather(1, rows) for rows in [batches[0], *batches]])
+    coming = sl.prefetch(inputs, collection)
+    optimizer = sl.SparseRowwiseAdagrad(collection, lr=LR, eps=EPS)
+    return training_step(lambda _: collection(next(coming)), batches, grad, optimizer)
 
 
-def torch_step(shape: Shape, batches: list[torch.Tensor], grad: torch.Tensor) -> Contender:
-    make = functools.partial(torch.nn.EmbeddingBag.from_pretrained, mode="sum", sparse=True)
-    bags = [make(initial_rows(shape.dim, shape.rows), freeze=False) for _ in range(shape.tables)]
-    offsets = torch.arange(shape.batch) * shape.bag
-
-    def forward(number: int) -> torch.Tensor:
-        pairs = zip(bags, batches[number], strict=True)
-        return torch.stack([bag(ids, offsets) for bag, ids in pairs], dim=1).to(grad.device)
-
-    weights = [bag.weight for bag in bags]
-    optimizer = torch.optim.Adagrad(weights, lr=LR, eps=1e-8, initial_accumulator_value=0.1)
-    return trainer(forward, optimizer, grad)
+def has_fbgemm_for(device: torch.device) -> bool:
+    if device.type != "cuda" or importlib.util.find_spec("fbgemm_gpu") is None:
+        return False
+    return importlib.import_module("fbgemm_gpu").__variant__ == "cuda"
 
 
 def compare_steps(device: torch.device, shape: Shape, rounds: int) -> None:
-    batches = row_numbers(shape, (rounds + 1) * (STEPS + 1) + 1, seed=0)
-    grad = torch.randn(shape.batch, shape.tables, shape.dim).to(device)
-    ours, theirs = sparseloom_step(shape, batches, grad), torch_step(shape, batches, grad)
-    # The second pass over a batch shows what the first step did.
-    results = [[step(0).cpu() for _ in range(2)] for step in (ours, theirs)]
-    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
-    assert not torch.allclose(*results[0], atol=1e-3)
-    compare(f"a step of {shape.tables} tables: {shape}", ours, theirs, STEP_TARGET, rounds)
+    batches, grad = batches_and_gradient(shape, (rounds + 1) * (STEPS + 1) + 1)
+    work = shape, batches, grad.to(device)
+    plain, on_cpu = torch_step(*work), sparseloom_step(shape, batches, grad)
+    row_wise = {"ours": sparseloom_step(*work), "ahead": prefetching_step(*work)}
+    row_wise |= {"fbgemm": fbgemm_step(*work)} if has_fbgemm_for(device) else {}
+    first = check_agreement(*row_wise.values(), lambda n: on_cpu(n).to(device), tolerance=1e-4)
+    # torch has no row-wise Adagrad, so it differs after a step.
+    torch.testing.assert_close(plain(0).detach(), first)
+    ms = times_of({**row_wise, "torch": plain}, rounds)
+    ratio, peer = ms["torch"] / ms["ours"], ms.get("fbgemm")
+    fbgemm = (peer, peer / ms["ours"]) if peer else ("not installed", "")
+    print_row(
+        shape, ms["ours"], ms["ahead"], ms["torch"], ratio, verdict(ratio, STEP_TARGET), *fbgemm
+    )
+
+
+@torch.no_grad()
+def compare_caches(device: torch.device, shape: Shape, rounds: int) -> None:
+    """Frozen tables and fresh batches, once the cache has filled."""
+    raw_ids, timed = raw_ids_of(shape), (rounds + 1) * (STEPS + 1) + 1
+    batches = row_numbers(shape, timed + FILLING_BATCHES, seed=0)
+    inputs = module_inputs(shape, [raw_ids.gather(1, rows) for rows in batches])
+    modules = {
+        name: filled_collection(shape.dim, raw_ids, cache_rows=rows).to(device)
+        for name, rows in (("plain", 0), ("cached", shape.rows // 2))
+    }
+    for ids in inputs[timed:]:
+        assert torch.equal(*(module(ids) for module in modules.values()))
+    ms = times_of(
+        {name: lambda n, own=own: own(inputs[n]) for name, own in modules.items()}, rounds
+    )
+    cache = next(iter(modules["cached"].tables.values())).stats()["cache"]
+    state = "on" if cache["is_active"] else "stepped aside"
+    print_row(
+        shape, ms["plain"], ms["cached"], ms["plain"] / ms["cached"], cache["hit_rate"], state
+    )
 
 
 def report(
     device: torch.device, sizes: Sequence[int], shapes: Sequence[Shape], rounds: int
 ) -> None:
-    print("| Work | Sparseloom, ms | torch, ms | Speed ratio | Target |\n|---|---|---|---|---|")
+    print_head("Copy", "Sparseloom, ms", "torch, ms", "x torch", "Target")
     for size in sizes:
         compare_staging(device, size, rounds)
-    with torch.sparse.check_sparse_tensor_invariants(False):
-        for shape in shapes:
-            compare_steps(device, shape, rounds)
+    print()
+    ours = "Sparseloom, ms", "With `prefetch`, ms"
+    print_head("Step", *ours, "torch, ms", "x torch", "Target", "FBGEMM, ms", "x FBGEMM")
+    for shape in shapes:
+        compare_steps(device, shape, rounds)
+    print()
+    print_head("Lookup", "Plain, ms", "With `cache_rows`, ms", "Speed-up", "Hit rate", "At the end")
+    for shape in shapes:
+        compare_caches(device, shape, rounds)
 
 
 def main() -> None:

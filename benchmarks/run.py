@@ -15,6 +15,7 @@ BENCHMARKS = (
     "retrieval",
     "scale",
     "growth",
+    "gpu_host",
     "all_reduce",
     "two_ranks",
     "commits",
@@ -41,7 +42,16 @@ FAIR_ALLOCATOR = {
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold=1073741824:"
     "glibc.malloc.trim_threshold=4294967296",
 }
-WITH_PEER_TABLES = {"tables", "serving", "variants", "raw_ids", "models", "scale", "two_ranks"}
+WITH_PEER_TABLES = {
+    "tables",
+    "gpu_host",
+    "serving",
+    "variants",
+    "raw_ids",
+    "models",
+    "scale",
+    "two_ranks",
+}
 # numpy and faiss multiply matrices in threads of their own.
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 if get_host_cpu_features().get("avx512f"):  # faiss's OpenBLAS does not know the newest CPUs

@@ -55,6 +55,12 @@ def batches_and_gradient(
     return batches, torch.randn(shape.batch, shape.tables, shape.dim)
 
 
+def module_inputs(shape: Shape, ids: list[torch.Tensor]) -> list[Any]:
+    """What an `EmbeddingCollection` takes, for batches of [tables, batch * bag] raw ids."""
+    offsets = torch.arange(shape.tables * shape.batch + 1) * shape.bag
+    return [each.T.contiguous() if shape.bag == 1 else (each.flatten(), offsets) for each in ids]
+
+
 def initial_rows(dim: int, rows: int = ROWS) -> torch.Tensor:
     return torch.randn(rows, dim, generator=torch.Generator().manual_seed(0)) * 0.01
 

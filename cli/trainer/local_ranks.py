@@ -33,8 +33,9 @@ def train_on_local_ranks(make_task: Callable[[], Task], ranks: int) -> None:
     with Workspace() as workspace:
         task_file = workspace.folder / "task"
         task_file.write_bytes(encode_task(task))
+        threads = training_threads(task.settings.device, ranks)
         reached, stalled = resume_point(task.checkpoints), 0
-        while (error := _attempt(task_file, ranks)) and not tidy_if_finished(task.out):
+        while (error := _attempt(task_file, ranks, threads)) and not tidy_if_finished(task.out):
             before, reached = reached, resume_point(task.checkpoints)
             stalled = stalled + 1 if reached == before else 0
             is_final = isinstance(error, InvalidArgumentError) or stalled > MAX_STALLED_RESTARTS
@@ -44,7 +45,7 @@ def train_on_local_ranks(make_task: Callable[[], Task], ranks: int) -> None:
             note(f"restarting the ranks, because {str(error).splitlines()[0]}")
 
 
-def _attempt(task_file: Path, ranks: int) -> SparseloomError | None:
+def _attempt(task_file: Path, ranks: int, threads: int) -> SparseloomError | None:
     # Imported late, because the ranks have no use for torch's agent.
     from ...comm.launch.launcher import run_ranks
 
@@ -52,7 +53,7 @@ def _attempt(task_file: Path, ranks: int) -> SparseloomError | None:
     bug_file.unlink(missing_ok=True)
     try:
         run_ranks(
-            ["-m", __name__, str(task_file), str(training_threads())],
+            ["-m", __name__, str(task_file), str(threads)],
             ranks,
             prefix_output=False,  # rank 0's progress bar needs the terminal itself
             search_path=list(map(str, sys.path)),

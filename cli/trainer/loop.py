@@ -21,6 +21,7 @@ from ... import (
     group_barrier,
     prefetch,
 )
+from ...comm.hosts import usable_cores
 from ..choices import DeviceName, ModelName
 from ..data.batches import Batch, BatchReader, Position, whole_windows, window_rows
 from ..data.dataset import ALL, TRAIN, VALID, Dataset
@@ -93,9 +94,15 @@ def default_batch_size(rows: int) -> int:
     return min(max(power_of_two, MIN_BATCH_SIZE), MAX_BATCH_SIZE)
 
 
-def training_threads() -> int:
-    """One by default: these small layers gain little from threads, which stall on a busy host."""
-    return torch.get_num_threads() if "OMP_NUM_THREADS" in os.environ else 1
+def training_threads(device: DeviceName, ranks: int = 1) -> int:
+    """For each of this host's ranks.
+
+    On a CPU one by default: these small layers gain little from threads, which stall on a busy
+    host. Beside a GPU the threads only serve the tables, whose kernels never wait for a late one.
+    """
+    if "OMP_NUM_THREADS" in os.environ:
+        return torch.get_num_threads()
+    return 1 if device is DeviceName.CPU else max(usable_cores() // ranks, 1)
 
 
 def fit(
@@ -106,7 +113,7 @@ def fit(
     After Ctrl-C or SIGTERM it saves there, and raises `Stopped`.
     """
     threads = torch.get_num_threads()
-    torch.set_num_threads(training_threads())
+    torch.set_num_threads(training_threads(settings.device))
     try:
         with StopRequests() as stop_requests:
             watcher = watcher or Watcher()
@@ -289,7 +296,8 @@ class _Training:
     ) -> Generator[tuple[Batch, int, Position], None, None]:
         """Each with the position after it, since the reader is further by the time it is used."""
         placed = ((batch, rows, self._reader.position) for batch, rows in batches)
-        return prefetch(placed, self._model.vectors, ids=lambda each: each[0][0])
+        with closing(prefetch(placed, self._model.vectors, ids=lambda each: each[0][0])) as inner:
+            yield from prefetch(inner, self._model.weights, ids=lambda each: each[0][0], depth=1)
 
     def _finish_epoch(self) -> None:
         progress, scale = self._progress, self._dataset.label_scale

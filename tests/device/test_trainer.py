@@ -2,7 +2,6 @@
 
 import json
 import random
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +10,7 @@ from sparseloom.cli.main import main
 from sparseloom.cli.trainer import loop as training
 from sparseloom.cli.trainer.loop import StopRequests
 from sparseloom.core.device.driver import torch_module
+from sparseloom.ops.support.gpu import rows as device_rows
 
 
 @pytest.fixture
@@ -73,6 +73,19 @@ def test_a_run_resumes_on_another_device(device, run, data, first, then, monkeyp
     assert predictions(run, data, "moved") == pytest.approx(expected, abs=1e-3)
 
 
+def test_beside_a_gpu_it_uses_all_cores_and_sends_rows_ahead(device, run, data, monkeypatch):
+    threads, patched = [], device_rows._patched
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.setattr(training, "usable_cores", lambda: 3)
+    monkeypatch.setattr(
+        device_rows, "_patched", lambda *a: threads.append(torch.get_num_threads()) or patched(*a)
+    )
+    assert run(*flags(data, "model"), "--device=cuda", "--no-refit")[0] == 0
+    # Two epochs of three steps, each with a lookup of weights and one of vectors.
+    assert set(threads) == {3} and len(threads) >= 10
+    assert training.training_threads(training.DeviceName.CUDA, ranks=2) == 1
+
+
 def test_each_rank_needs_a_gpu(device, run, data):
     gpus = torch_module().device_count()
     code, _, error = run(*flags(data, "model"), "--device=cuda", "--ranks", gpus + 1)
@@ -80,8 +93,7 @@ def test_each_rank_needs_a_gpu(device, run, data):
     assert not (data.parent / "model").exists()
 
 
-def test_the_benchmark_runs_and_its_contenders_agree(device, monkeypatch, capsys):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+def test_the_benchmark_runs_and_its_contenders_agree(device, benchmarks, capsys):
     import gpu
 
     shapes = [gpu.Shape(4, bag, 8, rows=100, tables=2) for bag in (1, 3)]
@@ -89,6 +101,6 @@ def test_the_benchmark_runs_and_its_contenders_agree(device, monkeypatch, capsys
     rows = [
         line
         for line in capsys.readouterr().out.splitlines()
-        if line.endswith(("met |", "missed |"))
+        if "met |" in line or "missed |" in line
     ]
     assert len(rows) == 4
