@@ -20,6 +20,8 @@ class Arrival(NamedTuple):
     """Once `wait` has returned, `sums` has a row for each distinct id, then one of their norm."""
 
     distinct: DistinctIds
+    starts: list[int]
+    """Those of `distinct`, before adding any of its lists has changed it."""
     sums: Floats
     occurrences: Words | None
     wait: Callable[[], None]
@@ -38,7 +40,7 @@ arriving: "weakref.WeakSet[Recipient]" = weakref.WeakSet()
 
 def announce(arrival: Arrival, recipients: Sequence[Recipient]) -> None:
     """There is a recipient for each list of ids. The caller holds their locks."""
-    if full := [each for each in recipients if len(each.arrivals) >= _MOST_WAITING]:
+    while full := [each for each in recipients if len(each.arrivals) >= _MOST_WAITING]:
         _add_oldest(full)
     for number, each in enumerate(recipients):
         if each.buffer not in frozen:
@@ -57,13 +59,17 @@ def _add_oldest(recipients: Sequence[Recipient]) -> None:
     """The first one's oldest, also for the others whose oldest it is."""
     arrival = recipients[0].arrivals[0][0]
     own = [each for each in recipients if each.arrivals[0][0] is arrival]
-    buffers = [each.buffer for each in own]
+    numbers = None
     try:
-        numbers = [each.arrivals.popleft()[1] for each in own]
         arrival.wait()
-        add_sums(buffers, arrival.distinct, numbers, arrival.sums, arrival.occurrences)
-    except BaseException:
-        # A step must not apply the rest as if it were the whole.
-        for buffer in buffers:
-            buffer.spoil()
+        numbers = [each.arrivals[0][1] for each in own]
+        add_sums([each.buffer for each in own], numbers, *arrival[:-1])
+        for each in own:
+            each.arrivals.popleft()
+    except BaseException as error:
+        # After Ctrl-C the wait can go on. Otherwise no step must take the rest for the whole.
+        if numbers is not None or isinstance(error, Exception):
+            for each in recipients:
+                each.buffer.spoil()
+                each.arrivals.clear()
         raise

@@ -2,6 +2,7 @@
 
 import weakref
 from collections import deque
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any, TypeAlias
 
@@ -94,13 +95,15 @@ class DistinctIds:
         starts = ((self._heads()[:, distinct.IDS] - self.lists) // 8).tolist()
         return [words[start:][:count] for start, count in zip(starts, self.counts(), strict=True)]
 
-    def with_rows(self) -> list[tuple[Words, Words, Words]]:
-        """Each table's list: its words, its ids and their row numbers."""
-        words, heads = self._block.view(np.int64), self._heads()
+    def with_rows(self, tables: Sequence[int]) -> list[tuple[Words, Words, Words]]:
+        """Each of these tables' lists: its words, its ids and their row numbers."""
+        words, heads = self._block.view(np.int64), self._heads()[list(tables)]
         starts = ((heads[:, [distinct.IDS, distinct.ROWS]] - self.lists) // 8).tolist()
         return [
             (head, words[ids : ids + count], words[rows : rows + count])
-            for head, (ids, rows), count in zip(heads, starts, self.counts(), strict=True)
+            for head, (ids, rows), count in zip(
+                heads, starts, heads[:, distinct.COUNT].tolist(), strict=True
+            )
         ]
 
     def rows_of(self, table: int) -> Words:

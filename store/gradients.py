@@ -287,8 +287,9 @@ class Gradients:
 @reports_out_of_memory
 def add_sums(
     buffers: Sequence[GradientBuffer],
-    ids: DistinctIds,
     numbers: Sequence[int],
+    ids: DistinctIds,
+    starts: Sequence[int],
     sums: Floats,
     occurrences: Words | None,
 ) -> None:
@@ -296,13 +297,13 @@ def add_sums(
 
     `sums` has a row for each id of all lists, and then one that is filled with their norm.
     """
-    starts, dim, tables = ids.starts(), buffers[0].dim, len(buffers)
+    dim, tables = buffers[0].dim, len(buffers)
     if all(buffer.may_borrow for buffer in buffers):
-        lists_of, is_suspect = ids.with_rows(), not sums[-1, 0] < summing.GRADIENT_LIMIT / 2
-        for buffer, number in zip(buffers, numbers, strict=True):
+        is_suspect = not sums[-1, 0] < summing.GRADIENT_LIMIT / 2
+        for buffer, number, its_list in zip(buffers, numbers, ids.with_rows(numbers), strict=True):
             own = slice(starts[number], starts[number + 1])
             counted = _NO_WORDS if occurrences is None else occurrences[own]
-            buffer.borrow(*lists_of[number], sums[own], counted)
+            buffer.borrow(*its_list, sums[own], counted)
             if is_suspect and not (np.abs(sums[own]) < summing.GRADIENT_LIMIT).all():
                 buffer.spoil()
         return

@@ -49,9 +49,13 @@ class TableSet:
     @property
     def gradients(self) -> Gradients:
         if arriving:
-            with self.locks.held():
-                take_in(self.distinct)
+            self.take_in_gradients()
         return self._gradients
+
+    def take_in_gradients(self) -> None:
+        """Waits for those that are on their way from a GPU."""
+        with self.locks.held():
+            take_in(self.distinct)
 
     @cached_attribute
     def _gradients(self) -> Gradients:

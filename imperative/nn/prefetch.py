@@ -20,6 +20,7 @@ from ...ops.support.gpu.rows import Ahead
 from ...ops.table.rows import PrefetchRows
 from ..conversion import as_ids
 from ..table import Table, references
+from .reused_buffers import Contents
 from .sending_ahead import sender, sends_ahead
 from .table_module import TableModule
 
@@ -29,7 +30,7 @@ Ids = list[tuple[Table, torch.Tensor]]
 _MOST_DEPTH = 64
 # One keeps the disk busy while the other makes room for its rows.
 _READERS = 2
-# A loader that writes its batches into one buffer does so from the start.
+# Of these first ones, all is compared before it is yielded. Later only memory that comes again is.
 _CHECKED_BATCHES = 4
 # The garbage collector may close the generator in a thread that holds a lock for which they wait.
 _JOIN_SECONDS = 5.0
@@ -66,19 +67,12 @@ class _Task:
 class _Job:
     """One batch, whose rows threads are to read from disk, or to send to a GPU."""
 
-    def __init__(self, batch: Any, given: Any, found: Ids) -> None:
-        self.batch, self.given = batch, given
+    def __init__(self, batch: Any, given: Any, contents: Contents, on_disk: Ids) -> None:
+        self.batch, self.given, self.contents = batch, given, contents
         # Copies, since the caller may change a batch while a thread reads it.
-        self.found = [(table, ids.clone()) for table, ids in found]
-        self.reading = _Task(functools.partial(_read_from_disk, self.found)) if found else None
+        copies = [(table, ids.clone()) for table, ids in on_disk]
+        self.reading = _Task(functools.partial(_read_from_disk, copies)) if copies else None
         self.sending: _Task | None = None
-
-    def require_unchanged(self, found: Ids) -> None:
-        if not all(torch.equal(a, b) for (_, a), (_, b) in zip(found, self.found, strict=False)):
-            raise InvalidArgumentError(
-                "a batch was overwritten before its turn, since prefetch takes several ahead; "
-                "have the loader yield a copy of its buffer, or pass depth=0"
-            )
 
 
 def prefetch(
@@ -161,10 +155,19 @@ def _ahead(
     waiting: deque[_Job] = deque()
     failure: Exception | None = None
     offered: weakref.WeakSet[Ahead] = weakref.WeakSet()
-    is_closed, taken = threading.Event(), 0
+    is_closed, numbers = threading.Event(), itertools.count()
     settings: dict[str, Any] = {"name": "sparseloom-prefetch", "daemon": True}
     queues = [reads] * (_READERS * is_on_disk) + [sends] * (on_gpu is not None)
     threads = [threading.Thread(target=_work, args=(own, is_closed), **settings) for own in queues]
+
+    def job_for(batch: Any, given: Any, number: int) -> _Job:
+        def read_ids() -> list[torch.Tensor]:
+            return [own for _, own in ids_in(given)]
+
+        others = [each.contents for each in waiting]
+        contents = Contents((batch, given), others, read_ids if number < _CHECKED_BATCHES else None)
+        found = ids_in(given) if is_on_disk else []
+        return _Job(batch, given, contents, [each for each in found if _is_on_disk(each[0])])
 
     def start_sending(job: _Job) -> None:
         if on_gpu is not None and job.sending is None and (work := sender(on_gpu, job.given)):
@@ -179,18 +182,17 @@ def _ahead(
                 try:
                     batch = next(batches)
                     given = batch if input_of is None else input_of(batch)
-                    is_checked = (taken := taken + 1) <= _CHECKED_BATCHES
-                    job = _Job(batch, given, ids_in(given) if is_on_disk or is_checked else [])
-                    waiting.append(job)
-                    if is_on_disk and job.reading is not None:
+                    waiting.append(job := job_for(batch, given, next(numbers)))
+                    if job.reading is not None:
                         reads.put(job.reading)
                 except Exception as error:
                     failure = error
             if waiting:
+                # The next one too, since it is the first to show that a buffer has come again.
+                for each in itertools.islice(waiting, 2):
+                    each.contents.require_unchanged()
                 job = waiting.popleft()
-                if taken - len(waiting) <= _CHECKED_BATCHES:
-                    job.require_unchanged(ids_in(job.given))
-                if is_on_disk and job.reading is not None:
+                if job.reading is not None:
                     job.reading.result()
                 # Only one batch ahead: each step in between would make more of its rows stale.
                 for each in (job, *itertools.islice(waiting, 1)):
@@ -218,9 +220,8 @@ def _is_on_disk(table: Table) -> bool:
 
 
 def _read_from_disk(found: Ids) -> None:
-    if on_disk := [each for each in found if _is_on_disk(each[0])]:
-        tables, ids = zip(*on_disk, strict=True)
-        apply(PrefetchRows(references(tables)), *ids)
+    tables, ids = zip(*found, strict=True)
+    apply(PrefetchRows(references(tables)), *ids)
 
 
 def _work(tasks: SimpleQueue[_Task | None], is_closed: threading.Event) -> None:

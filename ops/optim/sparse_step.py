@@ -1,5 +1,6 @@
 """The ops behind a sparse optimizer's `step`, `wait` and `zero_grad`."""
 
+import contextlib
 import secrets
 import threading
 from collections.abc import Callable
@@ -13,14 +14,16 @@ from ...comm.job import WORLD, current_job
 from ...core.checks import check_float
 from ...core.dispatch import apply, use_interpreter
 from ...core.effects import Effects
-from ...core.errors import CollectiveMismatchError, InvalidArgumentError
+from ...core.errors import CollectiveMismatchError, GradientError, InvalidArgumentError
 from ...core.op_def import ObjectReference, OpDef, target_of
 from ...core.tensor_spec import TensorSpec
 from ...core.trait import op_trait
+from ...store.arrivals import arriving
 from ...store.catalog import resolve, resolve_all
 from ...store.commit.pending import sent, settle_steps
 from ...store.commit.stepper import Stepper
 from ...store.handles import TableReference
+from ...store.table_set import TableSet
 from ..distributed.collective_comm import CollectiveComm
 from ..support.effects import ANY_COMMIT, ORDER, RANKS, gradients_of, rows_of, writes_gradients
 from ..support.on_tables import OnTables
@@ -123,6 +126,21 @@ def _apply(
     tables, rates = op.table_set(), given.tolist()
     for rate in set(rates):
         check_float("lr", rate)
+    if arriving:
+        try:
+            tables.take_in_gradients()
+        except BaseException:
+            # Spoilt ones must go through a step too, which drops them and tells the other ranks.
+            with contextlib.suppress(GradientError):
+                _step(op, tables, rates, factors)
+            raise
+    _step(op, tables, rates, factors)
+    return ()
+
+
+def _step(
+    op: ApplyGradients, tables: TableSet, rates: list[float], factors: torch.Tensor | None
+) -> None:
     gradients = tables.gradients
     if step_observers:
         for observe in list(step_observers):
@@ -145,7 +163,6 @@ def _apply(
             # Ctrl-C may have come before that, and the next step would apply them.
             gradients.clear()
             raise
-    return ()
 
 
 def goes_to_servers(op: ApplyGradients) -> bool:

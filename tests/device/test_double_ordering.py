@@ -79,12 +79,26 @@ def test_after_a_failed_copy_no_step_applies_the_rest(module, driver):
         with pytest.raises(sl.DeviceError, match="LAUNCH_FAILED"):
             optimizer.step()
         driver.fault = lambda name: None
-        with pytest.raises(sl.CommitError):
-            optimizer.step()
-    optimizer.zero_grad()
+        optimizer.step()
     module(IDS).sum().backward()
     optimizer.step()
     assert module.table.items()[1].unique().tolist() == [-50]
+
+
+def test_ctrl_c_in_the_wait_leaves_a_whole_step(module, driver):
+    def interrupt(name):
+        if name == "cuEventSynchronize":
+            driver.fault = lambda name: None
+            raise KeyboardInterrupt
+
+    optimizer = sl.SparseSGD(module, 1.0)
+    for waiter in (lambda: sl.clip_grad_norm_(module, 1e9), optimizer.step):
+        module(IDS).sum().backward()
+        driver.fault = interrupt
+        with pytest.raises(KeyboardInterrupt):
+            waiter()
+        optimizer.step()
+    assert module.table.items()[1].unique().tolist() == [-100]
 
 
 def test_the_double_shows_a_step_that_does_not_wait(module, monkeypatch):

@@ -9,6 +9,7 @@ from helpers import OPTIMIZERS, assert_close, assert_equal, random_offsets, unch
 from table_servers import on_stores
 
 import sparseloom as sl
+from sparseloom.ops.support.gpu import gradients
 
 
 def on_both(device, train, module):
@@ -37,7 +38,9 @@ def test_passes_add_up_and_are_counted(device, kind, passes):
 
 
 @pytest.mark.parametrize("mode", ["sum", "mean", "max", "sqrtn"])
-def test_long_runs_of_one_id_are_summed_in_pieces(device, mode):
+def test_long_runs_of_one_id_are_summed_in_pieces(device, mode, monkeypatch):
+    monkeypatch.setattr(gradients, "_MOST_KEYS", 6000)
+
     def train(module, loss_of):
         offsets = random_offsets(3000, 8)
         loss_of(module((300 ** torch.rand(int(offsets[-1]))).long(), offsets[:-1])).backward()
@@ -68,6 +71,37 @@ def test_tables_that_modules_share_get_the_gradients_of_all(device):
 
     both = sl.EmbeddingCollection(["a", "b"], 4)
     on_both(device, train, torch.nn.ModuleList([both, sl.Embedding(4, table=both.tables["b"])]))
+
+
+@pytest.mark.parametrize("passes", [2, 6])
+@pytest.mark.parametrize("reader", ["clip", "optimizers", "another module"])
+def test_tables_of_one_lookup_may_take_in_their_sums_one_by_one(device, reader, passes):
+    def train(modules, loss_of):
+        owners = modules[0].tables.values() if reader == "optimizers" else [modules]
+        optimizers = [sl.SparseSGD(each, 1.0) for each in owners]
+        for number in range(passes):
+            loss_of(modules[0](torch.randint(6, (5, 3)) + 4 * number)).backward()
+            if reader == "another module":
+                loss_of(modules[1](torch.randint(6, (5,)))).backward()
+        if reader == "clip":
+            sl.clip_grad_norm_(modules, 2.0)
+        for optimizer in optimizers:
+            optimizer.step()
+
+    all_three = sl.EmbeddingCollection(["a", "b", "c"], 4, count=True)
+    modules = [all_three, sl.Embedding(4, table=all_three.tables["a"])]
+    on_both(device, train, torch.nn.ModuleList(modules))
+
+
+def test_backward_takes_the_ids_of_the_latest_lookup_from_a_buffer(device):
+    module, ids = sl.Embedding(1, init="zeros").to(device), torch.tensor([1]).to(device)
+    module(ids)
+    ids.data.fill_(2)
+    loss = module(ids).sum()
+    for _ in range(2):
+        loss.backward(retain_graph=True)
+    sl.SparseSGD(module, 1.0).step()
+    assert [each.tolist() for each in module.table.items()] == [[2], [[-2]]]
 
 
 def test_a_gradient_on_its_way_can_be_dropped_clipped_or_frozen(device):

@@ -23,6 +23,7 @@ def remember_download(
     tables: TableSet, op: Any, inputs: Sequence[torch.Tensor], bags: Bags
 ) -> None:
     if (key := _key(op, inputs)) is not None:
+        downloaded_bags(tables, op, inputs)  # an earlier one may have had other ids there
         held = [each.detach() for each in inputs]
         _kept.setdefault(tables.handles[0], deque(maxlen=_MOST_KEPT)).appendleft((key, held, bags))
 

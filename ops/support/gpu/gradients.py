@@ -21,6 +21,8 @@ from .rows import DeviceRows, places_in
 
 # One thread of the device adds up a run. Among more terms than this, long runs are cut up.
 _FEW_TERMS, _TERMS_PER_PIECE = 8192, 256
+# Max pooling sorts a key for each value, which takes some 60 bytes.
+_MOST_KEYS = 1 << 20
 
 
 class Placed(NamedTuple):
@@ -61,7 +63,8 @@ def record_on_device(
             offsets = [] if bags.offsets is None else [bags.offsets.astype(np.int32)]
             places, *more = upload.send(places_in(upload, distinct, bags), *offsets)
         placed = Placed(places, more[0] if more else None)
-    count, occurrences = distinct.starts()[-1], None
+    starts, occurrences = distinct.starts(), None
+    count = starts[-1]
     if any(handle.buffer.is_counted for handle in tables.distinct):
         occurrences = np.bincount(distinct.places(bags), minlength=count)
     if count:
@@ -70,7 +73,7 @@ def record_on_device(
     else:
         sums = grad.new_zeros(1, grad.shape[2])
     download = Download(device)
-    arrival = Arrival(distinct, download.start_lasting(sums), occurrences, download.wait)
+    arrival = Arrival(distinct, starts, download.start_lasting(sums), occurrences, download.wait)
     with tables.locks.held():
         announce(arrival, tables.distinct)
 
@@ -109,10 +112,27 @@ def _sums_of_maxima(
     winners: torch.Tensor,
 ) -> torch.Tensor:
     """Each value of a bag's gradient goes to one value of one row, or for an empty bag nowhere."""
+    sums, width = grad.new_empty(rows, grad.shape[1]), max(_MOST_KEYS // max(rows, len(grad)), 1)
+    for own, *columns in zip(
+        *(each.split(width, 1) for each in (sums, grad, winners)), strict=True
+    ):
+        own.copy_(_sum_columns(places, offsets, rows, *columns))
+    return sums
+
+
+def _sum_columns(
+    places: torch.Tensor,
+    offsets: torch.Tensor,
+    rows: int,
+    grad: torch.Tensor,
+    winners: torch.Tensor,
+) -> torch.Tensor:
     dim, chosen = grad.shape[1], offsets[:-1, None].long() + winners
     has_winner = (winners >= 0) & (chosen < offsets[1:, None])
     targets = places.take(chosen.where(has_winner, 0)).long().where(has_winner, rows - 1)
-    keys, order = (targets * dim + torch.arange(dim, device=grad.device)).view(-1).sort(stable=True)
+    keys, order = (
+        (targets * dim + torch.arange(dim, device=grad.device)).reshape(-1).sort(stable=True)
+    )
     return _sum_runs(keys, rows * dim, order, grad.reshape(-1, 1)).view(rows, dim)
 
 

@@ -117,6 +117,24 @@ def test_a_loader_that_overwrites_its_batches_is_refused(tier, dtype):
     assert len(list(sl.prefetch([buffer] * 9, module))) == 9
 
 
+@pytest.mark.parametrize("fresh", [0, 10])
+@pytest.mark.parametrize("kind", [torch.clone, lambda each: each.numpy().copy()])
+def test_so_is_one_that_overwrites_its_labels_or_begins_late(tier, kind, fresh):
+    module, constant = sl.Embedding(2, **tier), kind(torch.tensor([0, torch.nan]))
+
+    def batches(is_reused):
+        labels = kind(torch.zeros(3))
+        for number in range(20):
+            labels = labels if is_reused and number >= fresh else kind(torch.zeros(3))
+            labels[1] = number
+            yield {"ids": torch.tensor([number]), "labels": labels, "constant": constant}
+
+    assert len(list(sl.prefetch(batches(False), module, ids=lambda each: each["ids"]))) == 20
+    with pytest.raises(sl.InvalidArgumentError, match="yield a copy of its buffer"):
+        for batch in sl.prefetch(batches(True), module, ids=lambda each: each["ids"]):
+            assert batch["labels"][1] == batch["ids"].item()
+
+
 @pytest.mark.timeout(30)
 def test_a_reader_s_own_fault_reaches_the_loop(tier, monkeypatch):
     monkeypatch.setattr(prefetching, "references", lambda _: 1 / 0)
