@@ -40,11 +40,14 @@ def register_fake(library: torch.library.Library, name: str, kernel: Callable[..
         torch.library.register_fake(name, kernel, lib=library)
 
 
-def keep_out_of_cuda_graphs(name: str) -> None:
-    """Call it while compiling. Inductor misses the tag `cudagraph_unsafe` on an ordered op."""
-    names = optional("torch._inductor.config:custom_should_partition_ops")
-    if names is not None and name not in names:
-        names.append(name)
+def keep_ordered_ops_out_of_cuda_graphs() -> None:
+    """Call it while compiling. Inductor sees only their wrapper, not the tag `cudagraph_unsafe`.
+
+    Its list of ops to partition at would not do: it leaves the unpacking of results in the graph.
+    """
+    utils = optional("torch._inductor.utils")
+    if hasattr(utils, "FORBIDDEN_CUDAGRAPH_OPS"):
+        utils.FORBIDDEN_CUDAGRAPH_OPS |= {"with_effects"}
 
 
 def set_ordered(name: str, ordered: bool) -> bool:

@@ -13,7 +13,7 @@ from ...core.torch_private import unsupported
 from ...core.torch_private.compiler import (
     below_autograd,
     destroy_library,
-    keep_out_of_cuda_graphs,
+    keep_ordered_ops_out_of_cuda_graphs,
     register_fake,
     set_ordered,
 )
@@ -69,7 +69,7 @@ class _Registration:
     def _fake_kernel(self, *values: Any) -> Any:
         if not self._is_safe_to_compile:
             raise unsupported("compiling an op with effects", "it cannot keep such calls in order")
-        keep_out_of_cuda_graphs(self._qualified_name)
+        keep_ordered_ops_out_of_cuda_graphs()
         op, inputs = self.signature.parse_call(values)
         specs = trait_of(op).infer(op, tuple(map(TensorSpec.of, inputs)))
         named_sizes: dict[str, torch.SymInt] = {}

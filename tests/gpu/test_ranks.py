@@ -17,8 +17,8 @@ from helpers import (
 from ranks import Ranks, run_on_ranks
 
 import sparseloom as sl
+from sparseloom.comm.collectives.nccl_transport import NcclTransport
 from sparseloom.comm.collectives.reduction import reduce_rows
-from sparseloom.comm.collectives.torch_transport import TorchTransport
 
 pytestmark = pytest.mark.gpu
 GPU = "cuda"
@@ -77,7 +77,7 @@ def reduce_every_kind():
             assert sl.all_reduce_prod(x)[0, 0].item() == math.factorial(size)
             assert x[0, 0].item() == rank + 1
     for reduce in (sl.all_reduce_max, sl.all_reduce_min):
-        assert reduce(torch.tensor([math.nan if rank == 1 else 0], device=GPU)).isnan().all()
+        assert reduce(torch.tensor([math.nan if rank == 1 else 0.0], device=GPU)).isnan().all()
     return any(each.name == "nccl:all_reduce" for each in profile.events())
 
 
@@ -108,7 +108,7 @@ def lose_rank_1(name):
     sl.group_barrier()
     if sl.get_rank() == 1:
         with mock.patch.object(
-            TorchTransport, "finish", lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+            NcclTransport, "finish", lambda *_: os.kill(os.getpid(), signal.SIGKILL)
         ):
             getattr(sl, name)(x)
     start = time.monotonic()

@@ -112,3 +112,17 @@ def test_an_unused_feature_is_trained_exactly_when_torchs_own_embedding_is(use, 
     assert ours.tables["b"].counts(ids).item() == len(ours.tables["b"]) == has_gradient
     if use != "returned" or not is_compiled:  # where torch makes up a gradient of zeros
         assert has_gradient == (use == "times zero")
+
+
+def test_inductor_would_leave_our_ops_and_their_results_out_of_a_cuda_graph():
+    from torch._inductor import config, utils
+
+    module, verdicts = sl.EmbeddingCollection(["a", "b"], 4), []
+
+    def look(nodes):
+        verdicts.extend(utils.is_cudagraph_unsafe_op(x.node) for x in nodes if x.is_extern())
+        return nodes
+
+    with config.patch(_pre_fusion_custom_pass=look, fx_graph_cache=False):
+        torch.compile(lambda ids: module(ids))(torch.tensor([[1, 2]])).sum().backward()
+    assert len(verdicts) >= 4 and all(verdicts)
