@@ -52,7 +52,11 @@ def _load_kernel(kernel: Any) -> None:
     """For all argument types that are in the cache."""
     name = f"{kernel.__module__.rpartition('.')[2]}.{kernel.__qualname__}"
     for file in Path(kernel.stats.cache_path).glob(f"{name}-*.nbc"):
-        for part in pickle.loads(file.read_bytes()[_CHECKSUM_BYTES:]):
+        try:
+            parts = pickle.loads(file.read_bytes()[_CHECKSUM_BYTES:])
+        except (ImportError, AttributeError):  # another version of numba has left it
+            continue
+        for part in parts:
             if isinstance(part, Signature):
                 kernel.compile(part.args)
 
