@@ -27,6 +27,7 @@ from chaos_faults import (
     HOST,
     LAUNCHER,
     PLAN_FILE,
+    REFIT,
     TABLE_SERVER,
     Fault,
     Plan,
@@ -143,6 +144,8 @@ def faults_for(way: Way, kills: int, rng: random.Random) -> list[Fault]:
             step, point, trigger = STEPS, "sync", 0
             is_script = way.command == SCRIPT
             syncs = rng.randrange(FEWEST_SYNCS_IN_A_SAVE if is_script else SYNCS_AT_THE_END)
+            if not is_script:  # early in the refit, or at the end of its first epoch
+                step = REFIT + (ROWS // BATCH_SIZE if syncs % 2 else 2 * syncs + 1)
         downtime = rng.choice([0, LONG_DOWNTIME]) if way.hosts > 1 else 0
         faults.append(Fault(rng.choice(victims), step, point, syncs, host, trigger, downtime))
     return faults

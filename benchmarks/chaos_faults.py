@@ -19,6 +19,8 @@ import chaos_hosts
 
 PLAN_FILE, STARTS_FILE = "plan.json", "starts"
 TABLE_SERVER, GROUP_SERVER, LAUNCHER, HOST = "table server", "group server", "launcher", "host"
+# The steps of the trainer's refit are numbered from here on.
+REFIT = 10_000
 
 
 class Fault(NamedTuple):
@@ -146,12 +148,14 @@ def arm(trap: Trap, is_trainer: bool) -> None:
     sys.addaudithook(trap.on_audit)
     if is_trainer:
         from sparseloom.cli.data.batches import BatchReader
+        from sparseloom.cli.data.dataset import TRAIN
 
         rest_of_epoch = BatchReader.rest_of_epoch
 
         def watched_epoch(reader: BatchReader) -> Any:
             for batch in rest_of_epoch(reader):
-                trap.on_step((reader.position.epoch - 1) * reader.steps + reader.position.step)
+                step = (reader.position.epoch - 1) * reader.steps + reader.position.step
+                trap.on_step(step if reader._part == TRAIN else REFIT + step)
                 yield batch
 
         BatchReader.rest_of_epoch = watched_epoch
