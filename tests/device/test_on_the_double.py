@@ -1,4 +1,4 @@
-"""Runs this folder against the driver's double, in a process of its own."""
+"""Runs this folder against the driver's double, each file in a process of its own."""
 
 import os
 import subprocess
@@ -7,15 +7,16 @@ from pathlib import Path
 
 import pytest
 
+HERE = Path(__file__)
+NAMES = sorted(each.name for each in HERE.parent.glob("test_*.py") if each != HERE)
+
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs cuda-bindings")
-def test_the_cuda_path_on_the_double():
-    here = Path(__file__)
-    command = [sys.executable, "-m", "pytest", "-q", str(here.parent), "--ignore", str(here)]
-    environment = os.environ | {"SPARSELOOM_TEST_DOUBLE": "1", "CUDA_VISIBLE_DEVICES": ""}
+@pytest.mark.parametrize("name", NAMES)
+def test_the_cuda_path_on_the_double(name):
     done = subprocess.run(
-        [*command, "-p", "no:cacheprovider"],
-        env=environment,
+        [sys.executable, "-m", "pytest", "-q", str(HERE.with_name(name)), "-p", "no:cacheprovider"],
+        env=os.environ | {"SPARSELOOM_TEST_DOUBLE": "1", "CUDA_VISIBLE_DEVICES": ""},
         capture_output=True,
         text=True,
         timeout=280,
