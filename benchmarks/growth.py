@@ -1,5 +1,6 @@
 """Steps of new ids while tables grow to 40 million rows, beside the first release."""
 
+import gc
 import statistics
 import sys
 
@@ -11,7 +12,7 @@ from workload import EPS, LR, Shape, filled_collection, random_ids
 
 import sparseloom as sl
 
-TOTAL_ROWS, RUNS = 40_000_000, 3
+TOTAL_ROWS, RUNS, WARM_UP = 40_000_000, 3, 2
 SHAPES = [Shape(16), Shape(16, batch=26 * 4096, tables=1)]
 
 
@@ -24,6 +25,8 @@ def growing_step(shape: Shape, steps: int) -> Step:
     def step(number: int) -> int:
         collection(inputs[number]).backward(grad)
         optimizer.step()
+        if number == WARM_UP - 1:
+            gc.collect()  # loading kernels makes a full collection due, which takes 0.2 s
         return sum(map(len, collection.tables.values())) if number == steps - 1 else 0
 
     return step
@@ -45,11 +48,11 @@ def writing_step(shape: Shape, steps: int) -> Step:
 
 
 def run(shape: Shape, variables: dict[str, str], maker: str) -> tuple[float, float, float]:
-    """The mean, the median and the slowest, in a new process. The first two steps load kernels."""
+    """The mean, the median and the slowest, in a new process. The first steps load kernels."""
     size = shape.tables * shape.batch
-    steps = TOTAL_ROWS // size + 2
+    steps = TOTAL_ROWS // size + WARM_UP
     step = Elsewhere(sys.executable, variables, f"growth:{maker}", shape, steps)
-    times = step.times(range(steps - 1), 1)[2:]
+    times = step.times(range(steps - 1), 1)[WARM_UP:]
     assert step(steps - 1) == steps * size
     return statistics.mean(times), statistics.median(times), max(times)
 
